@@ -1,0 +1,1 @@
+"""The thin gRPC client, and what it prints and writes."""

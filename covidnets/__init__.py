@@ -1,0 +1,1 @@
+"""COVID-Nets chest-CT classifiers, served by NVIDIA Triton."""

@@ -1,0 +1,1 @@
+"""From file bytes to the canvas that the networks read."""

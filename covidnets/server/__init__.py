@@ -1,0 +1,1 @@
+"""Running and supervising Triton, and the steps that it runs."""

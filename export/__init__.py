@@ -1,0 +1,1 @@
+"""From checkpoints, through ONNX and an engine, to a verified model version."""

@@ -1,0 +1,1 @@
+"""Networks, data sets, the training loop and its metrics."""

@@ -1,0 +1,38 @@
+"""ImageNet weights for a network, from the model hub or a local file."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from covidnets.errors import DataError
+from covidnets.training.networks import ARCHITECTURES, Network
+
+
+def parent_weights(architecture: str, folder: Path | None = None) -> dict[str, Tensor]:
+    """Read the parent's weights: `<folder>/resnet50.tv_in1k.safetensors`, say, or the hub's."""
+    parent = ARCHITECTURES[architecture].parent
+    try:
+        if folder is None:
+            from huggingface_hub import hf_hub_download
+
+            return load_file(hf_hub_download(parent, "model.safetensors"))
+        return load_file(folder / f"{Path(parent).name}.safetensors" if folder.is_dir() else folder)
+    except (OSError, SafetensorError) as error:
+        raise DataError(
+            f"cannot read the ImageNet weights {parent}: {error}. "
+            "Give a safetensors copy of them with --pretrained."
+        ) from error
+
+
+def transfer(network: Network, parent: dict[str, Tensor]) -> None:
+    """Copy every layer that the network shares with its parent."""
+    spec = ARCHITECTURES[network.architecture]
+    offered = {name.removeprefix("features."): tensor for name, tensor in parent.items()}
+    for name, tensor in network.trunk.state_dict().items():
+        if name.startswith(("adapter", *spec.fresh)) or name.endswith("num_batches_tracked"):
+            continue
+        if name not in offered or offered[name].shape != tensor.shape:
+            raise DataError(f"the pretrained weights are not {spec.parent}: {name} does not match")
+        tensor.copy_(offered[name])
