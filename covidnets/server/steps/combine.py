@@ -1,0 +1,92 @@
+"""The networks' outputs to one result per slice."""
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from covidnets.errors import BadInputError
+from covidnets.probability import softmax
+from covidnets.protocol import NO_VALUE, SliceRecord
+from covidnets.server.steps.base import (
+    Counter,
+    Request,
+    Step,
+    Tensors,
+    optional_input,
+    required_input,
+    text_rows,
+)
+
+
+class Combine(Step):
+    def start(self, arguments: dict[str, str]) -> None:
+        self.calibration = self.version.calibration()
+        self.identity = msgspec.json.encode(self.model)
+        self.results = Counter(
+            "covidnets_slices_total", "Slices classified", "label", self.model.version
+        )
+        for label in self.model.classes:
+            self.results.add(label, 0)
+
+    def answer(self, request: Request) -> Tensors:
+        classes = self.model.classes
+        members = softmax(np.stack(self._inputs(request, "LOGITS", len(classes)), 1))
+        probabilities = members.mean(1).astype(np.float32)
+        maps = _mean_map(self._inputs(request, "MAPS", len(classes)))
+        novelty = self._novelty(self._inputs(request, "FEATURES"))
+        records = self._drafts(request, len(members))
+        for row, record in enumerate(records):
+            if record.status == "ok":
+                record.label = classes[probabilities[row].argmax()]
+                rounded = members[row].mean(0).round(6).tolist()
+                record.probabilities = dict(zip(classes, rounded, strict=True))
+                record.member_probabilities = members[row].round(6).tolist()
+                record.novelty = None if novelty is None else round(float(novelty[row]), 4)
+                self.results.add(record.label)
+            else:
+                probabilities[row] = maps[row] = NO_VALUE
+        return {
+            "PROBABILITIES": probabilities,
+            "LABEL": text_rows(record.label or "" for record in records),
+            "STATUS": text_rows(record.status for record in records),
+            "REASON": text_rows(record.reason or "" for record in records),
+            "ACTIVATION_MAPS": maps,
+            "RECORD": text_rows(map(msgspec.json.encode, records)),
+            "MODEL": text_rows([self.identity] * len(records)),
+        }
+
+    def _inputs(self, request: Request, name: str, *shape: int) -> list[NDArray[np.float32]]:
+        count = len(self.model.members)
+        arrays = [required_input(request, f"{name}_{index}", *shape) for index in range(count)]
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise BadInputError(f"a network's {name} are not finite")
+        return arrays
+
+    def _novelty(self, features: list[NDArray[np.float32]]) -> NDArray[np.float32] | None:
+        if not self.calibration.spaces:
+            return None
+        weights = [member.weights_sha256 for member in self.model.members]
+        widths = [len(self.calibration.spaces[key].mean) for key in weights]
+        if widths != [rows.shape[1] for rows in features]:
+            raise BadInputError(f"FEATURES must hold rows of {widths} values")
+        return self.calibration.novelty(weights, features)
+
+    def _drafts(self, request: Request, rows: int) -> list[SliceRecord]:
+        drafts = optional_input(request, "DRAFT")
+        if drafts is None:
+            return [SliceRecord("ok", self.model.id) for _ in range(rows)]
+        try:
+            return [msgspec.json.decode(draft, type=SliceRecord) for draft in drafts[:, 0]]
+        except msgspec.DecodeError:
+            raise BadInputError("DRAFT must come from the preprocess model") from None
+
+
+def _mean_map(maps: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    """On the first network's grid: for some canvases ResNets round up where DenseNets round down."""
+    total = np.zeros_like(maps[0])
+    for member in maps:
+        rows, columns = (
+            np.minimum(np.arange(total.shape[axis]), member.shape[axis] - 1) for axis in (2, 3)
+        )
+        total += member[:, :, rows[:, None], columns] / len(maps)
+    return total

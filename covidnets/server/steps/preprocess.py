@@ -1,0 +1,66 @@
+"""Encoded files to canvases."""
+
+import json
+import re
+from dataclasses import astuple
+
+import msgspec
+import numpy as np
+
+from covidnets.errors import BadInputError, RefusedError, SkippedError
+from covidnets.imaging.canvas import CanvasSize, Grey
+from covidnets.imaging.prepare import prepare
+from covidnets.imaging.reading import read_slice
+from covidnets.imaging.screen import screen
+from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord
+from covidnets.server.steps.base import (
+    Counter,
+    Request,
+    Step,
+    Tensors,
+    log_fault,
+    required_input,
+    text_rows,
+)
+
+
+class Preprocess(Step):
+    def start(self, arguments: dict[str, str]) -> None:
+        self.size = CanvasSize(*self.model.canvas)
+        self.limits = self.version.calibration().screen
+        self.refusals = Counter(
+            "covidnets_refusals_total", "Slices turned away", "reason", self.model.version
+        )
+
+    def answer(self, request: Request) -> Tensors:
+        files = required_input(request, "IMAGE", 1)[:, 0]
+        canvases = np.zeros((len(files), *self.model.canvas), np.uint8)
+        records = [self._prepare(*row) for row in zip(files, canvases, strict=True)]
+        refused = [record.status != "ok" for record in records]
+        if refused == [True] and not json.loads(request.parameters()).get(REFUSAL_AS_ROW):
+            raise BadInputError(f"{records[0].status}: {records[0].reason}")
+        return {
+            "CANVAS": canvases,
+            "SKIP": np.array(refused)[:, None],
+            "DRAFT": text_rows(map(msgspec.json.encode, records)),
+        }
+
+    def _prepare(self, file: bytes, canvas: Grey) -> SliceRecord:
+        record = SliceRecord("ok", self.model.id)
+        try:
+            found = read_slice(file)
+            record.series, record.position = found.series, found.position
+            prepared = prepare(found, self.size)
+            screen(prepared.measures, self.limits)
+            record.crop, record.box = astuple(prepared.crop), astuple(prepared.box)
+            canvas[:] = prepared.canvas
+            return record
+        except RefusedError as refusal:
+            record.status = "skipped" if isinstance(refusal, SkippedError) else "error"
+            record.reason = str(refusal)
+        except Exception as fault:
+            # One file that trips a decoder must not fail the rest of its batch.
+            record.status, record.reason = "error", log_fault(fault)
+        # Without its numbers and details, a reason is one of a few dozen texts.
+        self.refusals.add(re.sub(r"\d[\d,.]*", "N", re.split(r"[:;(]", record.reason)[0]).strip())
+        return record

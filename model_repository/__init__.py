@@ -1,0 +1,1 @@
+"""The configs and adapters from which `covidnets export` makes each model version."""

@@ -1,0 +1,3 @@
+from covidnets.server.steps.combine import Combine
+
+TritonPythonModel = Combine

@@ -1,0 +1,3 @@
+from covidnets.server.steps.study import Study
+
+TritonPythonModel = Study

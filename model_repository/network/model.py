@@ -1,0 +1,3 @@
+from covidnets.server.steps.network import Network
+
+TritonPythonModel = Network

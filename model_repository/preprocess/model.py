@@ -1,0 +1,3 @@
+from covidnets.server.steps.preprocess import Preprocess
+
+TritonPythonModel = Preprocess
