@@ -1,0 +1,132 @@
+"""Turning paths into single slices, one at a time, however they are packed."""
+
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from covidnets.client.containers import File, Shelf, gunzipped, renewed
+from covidnets.client.walking import Allowance, list_archive, walk
+from covidnets.errors import BadInputError, RefusedError, SkippedError
+from covidnets.imaging import limits
+from covidnets.imaging.formats import HEAD_BYTES, Format, recognise
+from covidnets.imaging.guard import guarded
+
+# Each has `count_slices` and `open_slices`, and is imported when its format first appears.
+_SPLITTERS = {
+    Format.DICOM: "covidnets.client.split_dicom",
+    Format.NIFTI: "covidnets.client.split_nifti",
+    Format.TIFF: "covidnets.client.split_tiff",
+}
+# Scanners name their files with a number or a UID, and no extension.
+_SCAN_NAME = re.compile(
+    r"(.*\.(dcm|dicom|dic|ima|nii|png|jpe?g|tiff?|bmp|webp|zip)|(im|img|image|ct|i)?[-_.]?\d[\d._-]*)"
+    r"(\.gz)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_ZIPPED_DOCUMENTS = (".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".jar", ".npz", ".pt")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One input. `read` returns an encoded slice, or raises SkippedError or BadInputError."""
+
+    path: str
+    folder: str
+    read: Callable[[], bytes] = field(repr=False, compare=False)
+    volume: str | None = None
+    frame: int | None = None  # from 1, in the order of the file
+
+
+def find_sources(paths: Sequence[Path]) -> Iterator[Source]:
+    """Walk files, folders and archives lazily, in natural order, and split what holds many slices.
+
+    The sources share open files: read them from one thread. Reading in order is fastest.
+    """
+    return _sources(walk(paths))
+
+
+def sources_in(name: str, data: bytes) -> Iterator[Source]:
+    """Like `find_sources`, for a file held in memory."""
+    return _sources([File(name, str(Path(name).parent), len(data), lambda _: io.BytesIO(data))])
+
+
+def _sources(files: Iterable[File]) -> Iterator[Source]:
+    # Listing runs ahead of reading, and would otherwise close what reading still needs.
+    reading = Shelf()
+    with closing(Shelf()) as listing:
+        for file in files:
+            yield from _expand(file, Allowance(file.size), listing, reading)
+
+
+def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) -> Iterator[Source]:
+    members = count = None
+    try:
+        kind = _recognise(file, listing)
+        if kind is Format.GZIP:
+            file = gunzipped(file)
+            kind = _recognise(file, listing)
+        with guarded(f"{kind.value} file"):
+            if kind is Format.ZIP:
+                members = list_archive(file, listing, allowance)
+            elif kind in _SPLITTERS:
+                count = import_module(_SPLITTERS[kind]).count_slices(file, listing)
+    except RefusedError as refusal:
+        refuse = partial(_refuse, renewed(refusal))
+    else:
+        refuse = partial(_refuse, SkippedError("an empty archive")) if members == [] else None
+
+    if refuse:
+        yield Source(file.path, file.folder, refuse)
+    elif members:
+        for member in members:
+            yield from _expand(member, allowance, listing, reading)
+    elif count:
+        for index in range(count):
+            read = partial(_read_frame, file, kind, index, reading)
+            yield Source(f"{file.path}#{index + 1}", file.folder, read, file.path, index + 1)
+    else:
+        yield Source(file.path, file.folder, partial(_read_whole, file, reading))
+
+
+def _recognise(file: File, shelf: Shelf) -> Format:
+    with guarded("file"), file.open(shelf) as stream:
+        head = stream.read(HEAD_BYTES)
+    name = Path(file.path).name
+    if name.lower().endswith(_ZIPPED_DOCUMENTS):
+        raise SkippedError("a document, not a scan")
+    named_like_scan = _SCAN_NAME.fullmatch(name)
+    if not head and not named_like_scan:
+        raise SkippedError("an empty file")
+    try:
+        return recognise(head)
+    except SkippedError:
+        if named_like_scan:
+            raise BadInputError("named like a scan, but damaged or in another format") from None
+        raise
+
+
+def _refuse(refusal: RefusedError) -> NoReturn:
+    raise renewed(refusal)
+
+
+def _read_whole(file: File, shelf: Shelf) -> bytes:
+    limits.check_slice_bytes(file.size)
+    with guarded("file"), file.open(shelf) as stream:
+        data = bytearray()
+        while chunk := stream.read(limits.MIB):
+            data += chunk
+            limits.check_slice_bytes(len(data))
+    return bytes(data)
+
+
+def _read_frame(file: File, kind: Format, index: int, shelf: Shelf) -> bytes:
+    with guarded(f"{kind.value} file"):
+        data: bytes = shelf.keep(file, import_module(_SPLITTERS[kind]).open_slices)(index)
+    limits.check_slice_bytes(len(data))
+    return data
