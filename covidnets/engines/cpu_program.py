@@ -1,0 +1,196 @@
+"""What a fused-cpu engine file holds, and the checks that make it safe to hand to C++.
+
+The file states shapes only. Every offset is worked out from them, here or in `cpu_memory`.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from covidnets.errors import EngineError
+from covidnets.files import write_atomically
+
+FORMAT_VERSION = 1
+GROUP = 32  # the kernels take channels in groups of this many
+STEM_SIDE = 8  # the stem's weights are padded to this square
+WINOGRAD_POINTS = 36
+CACHE_LINE = 64
+# Far above any real network, and low enough that no int32 in the kernels overflows.
+_MAX_SIDE, _MAX_CHANNELS, _MAX_STEPS = 8192, 16384, 2048
+_METADATA_KEY = "covidnets_fused_cpu"
+
+
+class Kind(IntEnum):
+    STEM = 0
+    DIRECT = 1
+    WINOGRAD = 2
+    HEAD = 3
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    channels: int
+
+
+class Channels(NamedTuple):
+    """A range of the channels of one buffer."""
+
+    buffer: int
+    offset: int
+    channels: int
+
+
+class Step(NamedTuple):
+    kind: Kind
+    source: Channels
+    target: Channels
+    residual: Channels | None = None
+    size: int = 1
+    stride: int = 1
+    padding: int = 0
+    activation: bool = False
+    pool: bool = False
+    relu: bool = False
+
+    @property
+    def views(self) -> list[Channels]:
+        return [self.source, self.target, *([self.residual] if self.residual else [])]
+
+    def parameter_bytes(self) -> dict[str, int]:
+        """The room for each parameter, in the order of the file and of `Step` in kernels/step.h."""
+        inputs, outputs = self.source.channels, self.target.channels
+        depth, columns = self.size**2 * inputs, outputs
+        scale = shift = inputs * self.activation
+        if self.kind == Kind.STEM:
+            depth, scale, shift = STEM_SIDE**2, self.size**2 * outputs, 1
+        elif self.kind == Kind.WINOGRAD:
+            depth, columns = inputs, WINOGRAD_POINTS * outputs
+        weights = depth * columns // 2
+        if self.kind == Kind.HEAD:
+            weights, columns = inputs * outputs, 0
+        words = {"weights": weights, "terms": columns, "units": columns}
+        words |= {"bias": outputs, "scale": scale, "shift": shift}
+        return {name: 4 * count + -4 * count % CACHE_LINE for name, count in words.items()}
+
+
+@dataclass(frozen=True)
+class Program:
+    """The first buffer is the canvas, and the last holds the activation maps."""
+
+    buffers: tuple[Shape, ...]
+    steps: tuple[Step, ...]
+    parameters: NDArray[np.uint8]
+
+    def __post_init__(self) -> None:
+        _require(2 <= len(self.steps) <= _MAX_STEPS, "number of steps")
+        _require(len(self.buffers) <= len(self.steps) + 1, "number of buffers")
+        for height, width, channels in self.buffers:
+            _require(0 < min(height, width) <= max(height, width) <= _MAX_SIDE, "size")
+            _require(0 < channels <= _MAX_CHANNELS, "number of channels")
+        stem, *convolutions, head = self.steps
+        _require(stem.kind == Kind.STEM and head.kind == Kind.HEAD, "order of steps")
+        _require(all(s.kind in (Kind.DIRECT, Kind.WINOGRAD) for s in convolutions), "kind of step")
+        for step in self.steps:
+            self._check_channels(step)
+            self._check_window(step)
+        size = sum(sum(step.parameter_bytes().values()) for step in self.steps)
+        _require(self.parameters.dtype == np.uint8, "type of parameters")
+        _require(self.parameters.shape == (size,) and size < 2**31, "size of parameters")
+
+    def _check_channels(self, step: Step) -> None:
+        views, last = step.views, len(self.buffers) - 1
+        # The canvas and the maps lie outside the arena.
+        if step.kind == Kind.STEM:
+            _require(views.pop(0) == (0, 0, self.buffers[0].channels) == (0, 0, 1), "input")
+        if step.kind == Kind.HEAD:
+            _require(views.pop(1) == (last, 0, self.buffers[last].channels), "output")
+        for buffer, offset, channels in views:
+            _require(0 < buffer < last, "buffer")
+            _require(0 <= offset < offset + channels <= self.buffers[buffer].channels, "range")
+            _require(offset % GROUP == channels % GROUP == 0, "number of channels")
+
+    def _check_window(self, step: Step) -> None:
+        source, target, *residual = (self.buffers[view.buffer][:2] for view in step.views)
+        _require(0 <= step.padding < step.size <= STEM_SIDE and 0 < step.stride <= 8, "window")
+        window = step.size, step.stride, step.padding
+        if step.kind == Kind.WINOGRAD:
+            _require(window == (3, 1, 1) and not step.activation, "Winograd step")
+        if step.kind == Kind.HEAD:
+            _require(window == (1, 1, 0), "head")
+        if step.kind != Kind.DIRECT:
+            _require(not step.pool and not step.residual, "fusion")
+        sides = [((side >> step.pool) + 2 * step.padding - step.size) for side in source]
+        stride = step.stride * (2 if step.kind == Kind.STEM else 1)
+        _require(target == tuple(side // stride + 1 for side in sides), "output size")
+        if step.residual:
+            _require(residual == [target], "residual size")
+            _require(step.residual.channels == step.target.channels, "residual size")
+
+    def save(self, path: Path) -> None:
+        layout = json.dumps([self.buffers, self.steps])
+        metadata = {
+            _METADATA_KEY: str(FORMAT_VERSION),
+            "layout": layout,
+            "crc32": _checksum(layout, self.parameters),
+        }
+        write_atomically(path, save({"parameters": self.parameters}, metadata))
+
+    @classmethod
+    def load(cls, path: Path) -> "Program":
+        try:
+            with safe_open(path, "np") as file:
+                metadata = file.metadata() or {}
+                if metadata[_METADATA_KEY] != str(FORMAT_VERSION):
+                    raise EngineError(f"{path} was built by another release: export it again")
+                parameters = np.ascontiguousarray(file.get_tensor("parameters"))
+            _require(metadata["crc32"] == _checksum(metadata["layout"], parameters), "checksum")
+            buffers, steps = json.loads(metadata["layout"])
+            shapes = tuple(Shape(*_integers(buffer)) for buffer in buffers)
+            return cls(shapes, tuple(_parsed(*step) for step in steps), parameters)
+        except OSError as error:
+            raise EngineError(f"cannot read the engine {path}: {error}") from error
+        except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
+            raise EngineError(
+                f"{path} is not a whole fused-cpu engine ({error}): export it again"
+            ) from error
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"unsupported {what}")
+
+
+def _checksum(layout: str, parameters: NDArray[np.uint8]) -> str:
+    return str(zlib.crc32(parameters.data, zlib.crc32(layout.encode())))
+
+
+def _integers(values: list[int]) -> list[int]:
+    _require(all(isinstance(value, int) for value in values), "number")
+    return values
+
+
+def _parsed(
+    kind: int, source: list[int], target: list[int], residual: list[int] | None, *settings: int
+) -> Step:
+    size, stride, padding, activation, pool, relu = _integers(list(settings))
+    return Step(
+        Kind(kind),
+        Channels(*_integers(source)),
+        Channels(*_integers(target)),
+        None if residual is None else Channels(*_integers(residual)),
+        size,
+        stride,
+        padding,
+        bool(activation),
+        bool(pool),
+        bool(relu),
+    )

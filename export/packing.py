@@ -1,0 +1,54 @@
+"""FP32 weights to the int16 columns that kernels/product.h multiplies."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covidnets.engines.cpu_program import GROUP
+
+ROW_LENGTH = 23000  # kRowLength in kernels/product.h
+POINT = 0.65  # `a` in kernels/winograd.h
+_PANEL = 16
+
+
+def quantised(columns: NDArray[np.floating[Any]]) -> tuple[NDArray[np.int16], NDArray[np.float32]]:
+    """Integers [column, depth] that cannot overflow with any row, and each column's unit.
+
+    The kernels add a weight to an activation in int16, and sum their products in int32.
+    """
+    # Rounding moves each value by up to a half, and the kernels measure a row's length in FP32.
+    rounding = np.sqrt(columns.shape[1]) / 2
+    longest_row = ROW_LENGTH * 1.002 + rounding
+    units = np.maximum(
+        np.abs(columns).max(1) / (2**15 - 2 - longest_row),
+        np.linalg.norm(columns, axis=1) / (2**31 / longest_row * 0.999 - rounding),
+    )
+    # The floor keeps dead channels from making denormal numbers, which some processors crawl on.
+    units = np.maximum(units, 1e-18).astype(np.float32)
+    return np.rint(columns / units[:, None]).astype(np.int16), units
+
+
+def packed(columns: NDArray[np.floating[Any]]) -> dict[str, NDArray[Any]]:
+    """The parameters that `Weights` in kernels/product.h reads."""
+    integers, units = quantised(columns)
+    # Channel 16 h + 8 s + j of a group is half h of word 8 s + j.
+    groups = integers.reshape(len(columns) // _PANEL, _PANEL, -1, 2, 2, 8)
+    terms = np.einsum("pcghj,pcghj->pc", groups[..., 0, :], groups[..., 1, :], dtype=np.int64)
+    weights = groups.transpose(0, 2, 5, 4, 1, 3)
+    return {"weights": weights, "terms": terms.astype(np.uint32), "units": units}
+
+
+def winograd_columns(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+    """[out, 3, 3, in] to [out / GROUP * 36 * GROUP, in], as kernels/winograd.h orders them."""
+    points = np.array([0, POINT, -POINT, 1 / POINT, -1 / POINT])
+    # Each filter is evaluated at the points, over the denominators of Lagrange's interpolation.
+    denominators = (points[:, None] - points + np.eye(len(points))).prod(1)
+    finite = np.vander(points, 3, increasing=True) / denominators[:, None]
+    transform = np.vstack([finite, [0, 0, 1]])
+    outputs, _, _, inputs = weight.shape
+    both_ways = np.kron(transform, transform).astype(np.float32)
+    transformed = both_ways @ weight.reshape(outputs, 9, inputs)
+    return (
+        transformed.reshape(outputs // GROUP, GROUP, -1, inputs).swapaxes(1, 2).reshape(-1, inputs)
+    )

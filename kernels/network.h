@@ -1,0 +1,39 @@
+// Runs a network's steps on a batch of canvases.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "pool.h"
+#include "step.h"
+
+namespace covidnets {
+
+// The variants that this processor can run, fastest first.
+std::vector<const Variant*> supported_variants();
+
+class Network {
+ public:
+  Network(const Variant& variant, std::span<const Step> steps,
+          std::span<const std::byte> parameters, size_t arena_floats, int threads);
+
+  void run(const uint8_t* canvases, int count, float* features, float* maps);
+
+ private:
+  using Pages = std::unique_ptr<void, decltype(&std::free)>;
+  static Pages allocate(size_t bytes);
+
+  const Variant& variant_;
+  const std::vector<Step> steps_;
+  const int threads_;
+  std::vector<Split> alone_, shared_;
+  Pages parameters_;
+  std::vector<Pages> arenas_, scratches_;  // one for each thread, resident only once it is used
+  std::mutex running_;
+  Pool pool_;
+};
+
+}  // namespace covidnets

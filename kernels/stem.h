@@ -1,0 +1,124 @@
+// From the uint8 canvas to the first pooled activations. The convolution's own output is four
+// times as large, so only its last three rows ever exist. A task is one pooled row.
+#pragma once
+
+#include "product.h"
+
+namespace covidnets {
+namespace {
+namespace stem {
+
+constexpr int kSide = 8, kDepth = kSide * kSide;  // the weights are padded to this square
+constexpr int kBlock = 32;                        // pixels that are multiplied together
+
+struct Layout {
+  int height, width;  // of the convolution's output
+  size_t line_pitch, row_pitch;
+  size_t windows, rows, convolved, lines, end;
+
+  explicit Layout(const Step& step) {
+    height = (step.source.height + 2 * step.padding - step.size) / step.stride + 1;
+    width = (step.source.width + 2 * step.padding - step.size) / step.stride + 1;
+    line_pitch = step.source.width + 2 * step.padding + kRows * step.stride + kSide;
+    row_pitch = size_t(width + kRows) * step.target.channels;
+    windows = 0;
+    rows = windows + kRows * kDepth;
+    convolved = rows + kBlock * row_words(kDepth);
+    lines = convolved + 3 * row_pitch;
+    end = lines + kSide * line_pitch;
+  }
+};
+
+Split split(const Step& step, int) { return {step.target.height, 1, Layout(step).end}; }
+
+// The centred, zero-padded lines of the canvas that lie under one row of the convolution.
+void read_lines(const Step& step, const Memory& memory, const Layout& layout, int top) {
+  float* line = memory.scratch + layout.lines;
+  const float shift = *parameter<float>(memory, step.shift);
+  const int width = step.source.width, padding = step.padding;
+  memset(line, 0, kSide * layout.line_pitch * sizeof(float));
+  for (int y = top; y < top + step.size; ++y, line += layout.line_pitch) {
+    if (!inside(step.source, y, 0)) continue;
+    const uint8_t* __restrict grey = memory.canvas + size_t(y) * width;
+    for (int x = 0; x < width; ++x) line[padding + x] = grey[x] + shift;
+  }
+}
+
+// The bias holds an offset for every tap, which those that fall on the padding must give back.
+void mend_border(const Step& step, const Memory& memory, int top, int left, float* to) {
+  const int channels = step.target.channels;
+  const float* offsets = parameter<float>(memory, step.scale);
+  for (int y = top; y < top + step.size; ++y) {
+    for (int x = left; x < left + step.size; ++x, offsets += channels) {
+      if (inside(step.source, y, x)) continue;
+      for (int c = 0; c < channels; c += kLanes) store(to + c, load(to + c) - load(offsets + c));
+    }
+  }
+}
+
+NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout& layout, int y,
+                           float* to) {
+  const int top = y * step.stride - step.padding, channels = step.target.channels;
+  read_lines(step, memory, layout, top);
+  float* windows = memory.scratch + layout.windows;
+  auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + layout.rows);
+  const size_t line_pitch = layout.line_pitch, stride = step.stride;
+  for (int first = 0; first < layout.width; first += kBlock) {
+    int count = 0;
+    for (; count < min(kBlock, layout.width - first); count += kRows) {
+      const float* from = memory.scratch + layout.lines + (first + count) * stride;
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        UNROLLED for (int line = 0; line < kSide; ++line) {
+          copy<kSide>(from + r * stride + line * line_pitch, windows + r * kDepth + line * kSide);
+        }
+      }
+      quantise({windows, windows + kDepth, windows + 2 * kDepth, windows + 3 * kDepth}, kDepth,
+               rows + count * row_words(kDepth), row_words(kDepth));
+    }
+    multiply(
+        rows, count, Weights(step, memory, kDepth), 0, channels, [](int, int) {},
+        [=](int row, int column, Floats value) {
+          store(to + size_t(first + row) * channels + column, value);
+        });
+  }
+  for (int x = 0; x < layout.width; ++x) {
+    const int left = x * step.stride - step.padding, last = step.size - 1;
+    if (inside(step.source, top, left) && inside(step.source, top + last, left + last)) continue;
+    mend_border(step, memory, top, left, to + size_t(x) * channels);
+  }
+}
+
+void run(const Step& step, const Split&, const Memory& memory, int first, int end) {
+  const Layout layout(step);
+  const size_t channels = step.target.channels;
+  const float* bias = parameter<float>(memory, step.bias);
+  // Repeating the edge leaves a maximum as it is.
+  auto clamped = [](int i, int count) { return max(0, min(i, count - 1)); };
+  auto convolved = [&](int y) {
+    return memory.scratch + layout.convolved + clamped(y, layout.height) % 3 * layout.row_pitch;
+  };
+  for (int y = first, next = max(0, 2 * first - 1); y < end; ++y) {
+    for (; next < min(2 * y + 2, layout.height); ++next) {
+      convolve_row(step, memory, layout, next, convolved(next));
+    }
+    const float *above = convolved(2 * y - 1), *level = convolved(2 * y),
+                *below = convolved(2 * y + 1);
+    for (int x = 0; x < step.target.width; ++x) {
+      float* to = pixel(memory, step.target, y, x);
+      const size_t left = clamped(2 * x - 1, layout.width) * channels, middle = 2 * x * channels,
+                   right = clamped(2 * x + 1, layout.width) * channels;
+      for (size_t c = 0; c < channels; c += kLanes) {
+        auto across = [&](const float* row) {
+          return max(max(load(row + left + c), load(row + middle + c)), load(row + right + c));
+        };
+        // The bias and the ReLU commute with the maximum.
+        const Floats pooled = max(max(across(above), across(level)), across(below));
+        store(to + c, max(pooled + load(bias + c), Floats{}));
+      }
+    }
+  }
+}
+
+}  // namespace stem
+}  // namespace
+}  // namespace covidnets
