@@ -47,8 +47,8 @@ def _stem(stem: Stem) -> tuple[Step, Parameters]:
     step = Step(
         Kind.STEM, Channels(0, 0, 1), _channels(stem.target), None, size, stem.stride, stem.padding
     )
-    return step, packed(square.reshape(outputs, -1)) | {
-        "bias": stem.bias + stem.inside.sum((1, 2)),
+    return step, {
+        "weights": packed(square.reshape(outputs, -1), stem.bias + stem.inside.sum((1, 2))),
         "scale": stem.inside.transpose(1, 2, 0),
         "shift": np.array(-stem.centre, np.float32),
     }
@@ -70,8 +70,10 @@ def _conv(conv: Conv) -> tuple[Step, Parameters]:
         conv.pool,
         conv.relu,
     )
-    columns = winograd_columns(conv.weight) if winograd else conv.weight.reshape(outputs, -1)
-    return step, packed(columns) | {"bias": conv.bias} | _activation(conv.activation)
+    if winograd:
+        return step, {"weights": packed(winograd_columns(conv.weight)), "bias": conv.bias}
+    weights = packed(conv.weight.reshape(outputs, -1), conv.bias)
+    return step, {"weights": weights} | _activation(conv.activation)
 
 
 def _head(head: Head, maps: int) -> tuple[Step, Parameters]:

@@ -29,14 +29,18 @@ def quantised(columns: NDArray[np.floating[Any]]) -> tuple[NDArray[np.int16], ND
     return np.rint(columns / units[:, None]).astype(np.int16), units
 
 
-def packed(columns: NDArray[np.floating[Any]]) -> dict[str, NDArray[Any]]:
-    """The parameters that `Weights` in kernels/product.h reads."""
+def packed(
+    columns: NDArray[np.floating[Any]], bias: NDArray[np.float32] | float = 0
+) -> NDArray[np.uint8]:
+    """The panels that kernels/product.h reads."""
     integers, units = quantised(columns)
     # Channel 16 h + 8 s + j of a group is half h of word 8 s + j.
     groups = integers.reshape(len(columns) // _PANEL, _PANEL, -1, 2, 2, 8)
     terms = np.einsum("pcghj,pcghj->pc", groups[..., 0, :], groups[..., 1, :], dtype=np.int64)
-    weights = groups.transpose(0, 2, 5, 4, 1, 3)
-    return {"weights": weights, "terms": terms.astype(np.uint32), "units": units}
+    pairs = groups.transpose(0, 2, 5, 4, 1, 3)
+    parts = [(-terms).astype(np.uint32), pairs, units, np.full_like(units, bias)]
+    panels = [np.ascontiguousarray(part).reshape(len(groups), -1).view(np.uint8) for part in parts]
+    return np.hstack(panels)
 
 
 def winograd_columns(weight: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -7,101 +7,97 @@ namespace covidnets {
 namespace {
 namespace direct {
 
+#define kBlock tune(0, 48)
+
 int depth_of(const Step& step) { return step.size * step.size * step.source.channels; }
 
-int block_rows(const Step& step) { return tune(0, 48); }
+// The scratch memory holds two fours of FP32 rows, then a block of quantised ones.
+size_t spare_floats(const Step& step) { return size_t(2 * kRows) * depth_of(step); }
 
 Split split(const Step& step, int threads) {
-  const int depth = depth_of(step), rows = block_rows(step);
-  return split_product(step.target.height * step.target.width, step.target.channels, rows, threads,
-                       size_t(kRows) * depth + size_t(rows) * row_words(depth));
+  return split_product(step.target.height * step.target.width, step.target.channels, kBlock,
+                       threads, spare_floats(step) + row_offset(kBlock, depth_of(step)));
 }
 
-// Copies one pixel of the convolution's input, which is the source after activation and pooling.
+// Reads a pixel of the source as the convolution sees it.
 template <bool activation, bool pool>
-INLINE void read_pixel(const Step& step, const Memory& memory, int y, int x, float* to) {
-  const Tensor source = step.source;
-  const float* from = pixel(memory, source, y << pool, x << pool);
-  const float *scale = parameter<float>(memory, step.scale),
-              *shift = parameter<float>(memory, step.shift);
-  const size_t right = source.pitch, down = right * source.width;
-  for (int group = 0; group < source.channels; group += kGroup) {
-    UNROLLED for (int v = 0; v < kGroup / kLanes; ++v) {
-      const int c = group + v * kLanes;
-      auto at = [&](size_t offset) {
-        const Floats value = load(from + offset + c);
-        return activation ? max(value * load(scale + c) + load(shift + c), Floats{}) : value;
-      };
-      store(to + c, pool ? (at(0) + at(right) + (at(down) + at(down + right))) * 0.25f : at(0));
-    }
-  }
-}
+struct Reader {
+  const float *scale, *shift;
+  size_t right, down;
 
-// The window of an output pixel: in place if the source has it as it is, or else built in `spare`.
-INLINE const float* window(const Step& step, const Memory& memory, int y, int x, float* spare) {
-  Tensor input = step.source;
-  input.height >>= step.pool, input.width >>= step.pool;
-  const int top = y * step.stride - step.padding, left = x * step.stride - step.padding;
-  if (step.size == 1 && !step.activation && !step.pool && inside(input, top, left)) {
-    return pixel(memory, input, top, left);
+  Reader(const Step& step, const Memory& memory)
+      : scale(parameter<float>(memory, step.scale)),
+        shift(parameter<float>(memory, step.shift)),
+        right(step.source.pitch),
+        down(right * step.source.width) {}
+
+  INLINE Floats operator()(const float* from, size_t c) const {
+    auto at = [&](size_t offset) {
+      const Floats value = load(from + offset + c);
+      return activation ? max(value * load(scale + c) + load(shift + c), Floats{}) : value;
+    };
+    return pool ? (at(0) + at(right) + (at(down) + at(down + right))) * 0.25f : at(0);
   }
-  float* to = spare;
-  for (y = top; y < top + step.size; ++y) {
-    for (x = left; x < left + step.size; ++x, to += input.channels) {
-      if (!inside(input, y, x)) {
-        memset(to, 0, input.channels * sizeof(float));
-      } else if (step.activation) {
-        step.pool ? read_pixel<true, true>(step, memory, y, x, to)
-                  : read_pixel<true, false>(step, memory, y, x, to);
+};
+
+void copy_window(const Step& step, const Memory& memory, int top, int left, float* to) {
+  const size_t channels = step.source.channels;
+  for (int y = top; y < top + step.size; ++y) {
+    for (int x = left; x < left + step.size; ++x, to += channels) {
+      if (inside(step.source, y, x)) {
+        memcpy(to, pixel(memory, step.source, y, x), channels * sizeof(float));
       } else {
-        step.pool ? read_pixel<false, true>(step, memory, y, x, to)
-                  : read_pixel<false, false>(step, memory, y, x, to);
+        memset(to, 0, channels * sizeof(float));
       }
     }
   }
-  return spare;
 }
 
-NOINLINE void gather(const Step& step, const Memory& memory, const Task& task, uint32_t* rows) {
-  const int depth = depth_of(step), width = step.target.width;
+// Only 1x1 convolutions have an activation or pooling.
+template <bool activation, bool pool>
+NOINLINE void gather(const Step step, const Memory memory, const Task& task, uint32_t* rows) {
+  const int depth = depth_of(step), width = step.target.width, stride = step.stride << pool;
+  const Reader<activation, pool> read(step, memory);
   int y = task.row / width, x = task.row % width;
-  for (int row = 0; row < task.rows; row += kRows) {
-    const float* windows[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      windows[r] = window(step, memory, y, x, memory.scratch + r * depth);
-      if (++x == width) x = 0, ++y;
+  auto prepare = [&](int index, MeasuredRows& measured) {
+    float* const spare = memory.scratch + size_t(index % 2) * kRows * depth;
+    const float* from[kRows];
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      if (step.size == 1) {
+        from[r] = pixel(memory, step.source, y * stride, x * stride);
+      } else {
+        from[r] = spare + r * depth;
+        copy_window(step, memory, y * stride - step.padding, x * stride - step.padding,
+                    spare + r * depth);
+      }
+      measured.rows[r] = activation || pool ? spare + r * depth : from[r];
+      // Rows past the last pixel repeat earlier ones, and land in the buffer's spare room.
+      if (++x == width) x = 0, y = min(y + 1, step.target.height - 1);
     }
-    quantise(windows, depth, rows + size_t(row) * row_words(depth), row_words(depth));
-  }
-}
-
-template <bool residual>
-NOINLINE void convolve(const Step& step, const Memory& memory, const Task& task,
-                       const uint32_t* rows) {
-  float* to = pixel(memory, step.target, 0, task.row);
-  const float* added = pixel(memory, step.residual, 0, task.row);
-  const float* bias = parameter<float>(memory, step.bias);
-  const size_t pitch = step.target.pitch, added_pitch = step.residual.pitch;
-  const Floats floor = lowest(step);
-  multiply(
-      rows, task.rows, Weights(step, memory, depth_of(step)), task.column, task.end_column,
-      [=](int row, int column) {
-        UNROLLED for (int r = 0; r < kRows; ++r)
-            __builtin_prefetch(to + (row + r) * pitch + column);
-      },
-      [=](int row, int column, Floats value) {
-        value += load(bias + column);
-        if (residual) value += load(added + row * added_pitch + column);
-        store(to + row * pitch + column, max(value, floor));
-      });
+    measured.measure(depth, [=](int r, size_t c) {
+      const Floats value = read(from[r], c);
+      if (activation || pool) store(spare + r * depth + c, value);
+      return value;
+    });
+  };
+  quantise_rows(task.rows / kRows, depth, kPairs, prepare,
+                [=](int index) { return rows + row_offset(index * kRows, depth); });
 }
 
 void run(const Step& step, const Split& split, const Memory& memory, int first, int end) {
-  auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + kRows * depth_of(step));
+  auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + spare_floats(step));
+  const auto gather_rows = step.activation
+                               ? (step.pool ? gather<true, true> : gather<true, false>)
+                               : (step.pool ? gather<false, true> : gather<false, false>);
   for (int index = first; index < end; ++index) {
     const Task task(split, index, step.target.height * step.target.width, step.target.channels);
-    gather(step, memory, task, rows);
-    (step.residual.channels ? convolve<true> : convolve<false>)(step, memory, task, rows);
+    gather_rows(step, memory, task, rows);
+    auto corner = [&](const Tensor& tensor) {
+      return tensor.channels ? pixel(memory, tensor, 0, task.row) + task.column : nullptr;
+    };
+    multiply(rows, task.rows, depth_of(step), parameter<uint32_t>(memory, step.weights),
+             task.column, task.end_column - task.column, step.relu,
+             {corner(step.target), size_t(step.target.pitch), corner(step.residual)});
   }
 }
 

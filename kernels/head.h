@@ -10,14 +10,16 @@ namespace head {
 Split split(const Step& step, int) { return {1, 1, size_t(step.source.channels)}; }
 
 void run(const Step& step, const Split&, const Memory& memory, int, int) {
-  const int channels = step.source.channels, width = step.source.width;
-  const int pixels = step.source.height * width;
+  const int channels = step.source.channels;
+  const int pixels = step.source.height * step.source.width;
   const float* bias = parameter<float>(memory, step.bias);
-  float* features = memory.features;
+  const direct::Reader<true, false> activated(step, memory);
+  float *features = memory.features, *values = memory.scratch;
   memset(features, 0, channels * sizeof(float));
   for (int p = 0; p < pixels; ++p) {
-    const float* values = direct::window(step, memory, p / width, p % width, memory.scratch);
+    const float* from = pixel(memory, step.source, 0, p);
     for (int c = 0; c < channels; c += kLanes) {
+      store(values + c, step.activation ? activated(from, c) : load(from + c));
       store(features + c, load(features + c) + load(values + c) * (1.f / pixels));
     }
     const float* weights = parameter<float>(memory, step.weights);

@@ -71,15 +71,32 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Hides how a pointer moves, or the compiler spends a register on every offset from it.
+template <class T>
+INLINE void hide(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
+// The low halves of `low` and `high`, side by side in each word.
+INLINE Words pair(Words low, Words high) {
+#if LANES == 8
+  return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+#else
+  return (low & 0xffff) | high << 16;
+#endif
+}
+
 // `Sums::add` adds x0 . w0 + x1 . w1 to each lane, where every operand is a pair of int16.
+// Only the last form has a use for terms.
 #if defined(__aarch64__)
 
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
 
 struct Sums {
-  static constexpr bool kAddsTerms = false;
-  int32x4_t low{}, high{};
+  int32x4_t low, high;
 
+  static INLINE Words row_terms(const Words*) { return Words{}; }
+  INLINE void start(Words, Words) { low = high = int32x4_t{}; }
   INLINE void add(Words x0, Words x1, Words w0, Words w1) {
     add((int16x8_t)x0, (int16x8_t)w0);
     add((int16x8_t)x1, (int16x8_t)w1);
@@ -96,9 +113,10 @@ struct Sums {
 INLINE Floats max(Floats a, Floats b) { return (Floats)_mm512_max_ps((__m512)a, (__m512)b); }
 
 struct Sums {
-  static constexpr bool kAddsTerms = false;
-  __m512i first{}, second{};  // two chains hide the instruction's latency
+  __m512i first, second;  // two chains hide the instruction's latency
 
+  static INLINE Words row_terms(const Words*) { return Words{}; }
+  INLINE void start(Words, Words) { first = second = __m512i{}; }
   INLINE void add(Words x0, Words x1, Words w0, Words w1) {
     first = _mm512_dpwssd_epi32(first, (__m512i)x0, (__m512i)w0);
     second = _mm512_dpwssd_epi32(second, (__m512i)x1, (__m512i)w1);
@@ -120,9 +138,17 @@ INLINE Words dot(Words a, Words b) { return (Words)_mm_madd_epi16((__m128i)a, (_
 // w0 . w1, which belong to one row or one column and are taken off once. It is as many
 // instructions as the plain form, but half as many of them queue for a multiplier.
 struct Sums {
-  static constexpr bool kAddsTerms = true;
-  Words sum{};
+  Words sum;
 
+  // Of a group of 16 pairs, the first 8 are the x0 and the others the x1.
+  static INLINE Words row_terms(const Words* pairs) {
+    Words terms = {};
+    UNROLLED for (int v = 0; v < 8 / kLanes; ++v) terms += dot(pairs[v], pairs[v + 8 / kLanes]);
+    return terms;
+  }
+  INLINE void start(Words row_term, Words negated_column_terms) {
+    sum = negated_column_terms - row_term;
+  }
   INLINE void add(Words x0, Words x1, Words w0, Words w1) {
     using Halves = Vector<uint16_t, 2 * kLanes>;
     sum += dot((Words)((Halves)x0 + (Halves)w1), (Words)((Halves)x1 + (Halves)w0));

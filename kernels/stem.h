@@ -9,7 +9,7 @@ namespace {
 namespace stem {
 
 constexpr int kSide = 8, kDepth = kSide * kSide;  // the weights are padded to this square
-constexpr int kBlock = 32;                        // pixels that are multiplied together
+constexpr int kStemBlock = 32;                    // pixels that are multiplied together
 
 struct Layout {
   int height, width;  // of the convolution's output
@@ -22,8 +22,8 @@ struct Layout {
     line_pitch = step.source.width + 2 * step.padding + kRows * step.stride + kSide;
     row_pitch = size_t(width + kRows) * step.target.channels;
     windows = 0;
-    rows = windows + kRows * kDepth;
-    convolved = rows + kBlock * row_words(kDepth);
+    rows = windows + 2 * kRows * kDepth;
+    convolved = rows + row_offset(kStemBlock, kDepth);
     lines = convolved + 3 * row_pitch;
     end = lines + kSide * line_pitch;
   }
@@ -60,26 +60,26 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
                            float* to) {
   const int top = y * step.stride - step.padding, channels = step.target.channels;
   read_lines(step, memory, layout, top);
-  float* windows = memory.scratch + layout.windows;
+  float *windows = memory.scratch + layout.windows, *lines = memory.scratch + layout.lines;
   auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + layout.rows);
   const size_t line_pitch = layout.line_pitch, stride = step.stride;
-  for (int first = 0; first < layout.width; first += kBlock) {
-    int count = 0;
-    for (; count < min(kBlock, layout.width - first); count += kRows) {
-      const float* from = memory.scratch + layout.lines + (first + count) * stride;
+  for (int first = 0; first < layout.width; first += kStemBlock) {
+    auto prepare = [=](int index, MeasuredRows& measured) {
+      const float* from = lines + (first + index * kRows) * stride;
       UNROLLED for (int r = 0; r < kRows; ++r) {
+        float* window = windows + (index % 2 * kRows + r) * kDepth;
         UNROLLED for (int line = 0; line < kSide; ++line) {
-          copy<kSide>(from + r * stride + line * line_pitch, windows + r * kDepth + line * kSide);
+          copy<kSide>(from + r * stride + line * line_pitch, window + line * kSide);
         }
+        measured.rows[r] = window;
       }
-      quantise({windows, windows + kDepth, windows + 2 * kDepth, windows + 3 * kDepth}, kDepth,
-               rows + count * row_words(kDepth), row_words(kDepth));
-    }
-    multiply(
-        rows, count, Weights(step, memory, kDepth), 0, channels, [](int, int) {},
-        [=](int row, int column, Floats value) {
-          store(to + size_t(first + row) * channels + column, value);
-        });
+      measured.measure(kDepth);
+    };
+    const int fours = ceil_div(min(kStemBlock, layout.width - first), kRows);
+    quantise_rows(fours, kDepth, kPairs, prepare,
+                  [=](int index) { return rows + row_offset(index * kRows, kDepth); });
+    multiply(rows, fours * kRows, kDepth, parameter<uint32_t>(memory, step.weights), 0, channels,
+             false, {to + size_t(first) * channels, size_t(channels)});
   }
   for (int x = 0; x < layout.width; ++x) {
     const int left = x * step.stride - step.padding, last = step.size - 1;
@@ -91,7 +91,6 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
 void run(const Step& step, const Split&, const Memory& memory, int first, int end) {
   const Layout layout(step);
   const size_t channels = step.target.channels;
-  const float* bias = parameter<float>(memory, step.bias);
   // Repeating the edge leaves a maximum as it is.
   auto clamped = [](int i, int count) { return max(0, min(i, count - 1)); };
   auto convolved = [&](int y) {
@@ -111,9 +110,9 @@ void run(const Step& step, const Split&, const Memory& memory, int first, int en
         auto across = [&](const float* row) {
           return max(max(load(row + left + c), load(row + middle + c)), load(row + right + c));
         };
-        // The bias and the ReLU commute with the maximum.
+        // The ReLU commutes with the maximum.
         const Floats pooled = max(max(across(above), across(level)), across(below));
-        store(to + c, max(pooled + load(bias + c), Floats{}));
+        store(to + c, max(pooled, Floats{}));
       }
     }
   }

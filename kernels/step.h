@@ -20,7 +20,7 @@ struct Step {
   Tensor source, target, residual;  // a residual of no channels is none
   int32_t size, stride, padding, activation, pool, relu;
   // Byte offsets into the parameters.
-  int32_t weights, weight_terms, weight_units, bias, scale, shift;
+  int32_t weights, bias, scale, shift;
 };
 
 // The memory that one thread sees while it works on one slice.

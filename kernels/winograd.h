@@ -44,7 +44,7 @@ struct Layout {
     tiles = tiles_across * ceil_div(step.target.height, kOut);
     block_tiles = tune(1, 16);
     point_pitch = depth + 16;
-    rows_pitch = block_tiles * row_words(depth) + 16;
+    rows_pitch = row_offset(block_tiles, depth) + 16;
     products_pitch = kPoints * kGroup + 16;
     zeros = 0;
     points = zeros + depth;
@@ -89,11 +89,13 @@ NOINLINE void read_tile(const Step& step, const Memory& memory, const Layout& la
     UNROLLED for (int x = 0; x < kIn; ++x) from[x] = points + (y * kIn + x) * pitch;
     transform_pixels(from, depth, points + y * kIn * pitch, pitch);
   }
-  for (int point = 0; point < kPoints; point += kRows) {
-    const float* p = points + point * pitch;
-    quantise({p, p + pitch, p + 2 * pitch, p + 3 * pitch}, depth, rows + point * layout.rows_pitch,
-             layout.rows_pitch);
-  }
+  auto prepare = [=](int index, MeasuredRows& measured) {
+    UNROLLED for (int r = 0; r < kRows; ++r) measured.rows[r] =
+        points + (index * kRows + r) * pitch;
+    measured.measure(depth);
+  };
+  quantise_rows(kPoints / kRows, depth, layout.rows_pitch, prepare,
+                [&](int index) { return rows + index * kRows * layout.rows_pitch; });
 }
 
 // Turns a tile's products [point][kGroup] into its pixels' channels from `column` on.
@@ -102,7 +104,7 @@ NOINLINE void write_tile(const Step& step, const Memory& memory, const Layout& l
   const Tensor target = step.target;
   const int top = tile / layout.tiles_across * kOut, left = tile % layout.tiles_across * kOut;
   const int height = target.height - top, width = target.width - left;
-  const Floats floor = lowest(step);
+  const Floats floor = splat(step.relu ? 0.f : -__builtin_inff());
   const float* bias = parameter<float>(memory, step.bias) + column;
   float* to = pixel(memory, target, top, left) + column;
   for (int c = 0; c < kGroup; c += kLanes) {
@@ -123,35 +125,27 @@ NOINLINE void write_tile(const Step& step, const Memory& memory, const Layout& l
   }
 }
 
-// The weights' columns run through kGroup channels, then the points, then the other channels.
-NOINLINE void multiply_points(const Weights& weights, const Layout& layout, const uint32_t* rows,
-                              int count, int column, float* products) {
-  const size_t pitch = layout.products_pitch;
-  for (int point = 0, origin = column * kPoints; point < kPoints; ++point) {
-    const int first = origin + point * kGroup;
-    multiply(
-        rows + point * layout.rows_pitch, count, weights, first, first + kGroup, [](int, int) {},
-        [=](int row, int at, Floats value) {
-          store(products + row * pitch + (at - origin), value);
-        });
-  }
-}
-
 void run(const Step& step, const Split& split, const Memory& memory, int first, int end) {
   const Layout layout(step);
-  const Weights weights(step, memory, step.source.channels);
+  const int depth = step.source.channels;
+  const uint32_t* weights = parameter<uint32_t>(memory, step.weights);
   auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + layout.rows);
   float* products = memory.scratch + layout.products;
-  memset(memory.scratch + layout.zeros, 0, weights.depth * sizeof(float));
+  memset(memory.scratch + layout.zeros, 0, depth * sizeof(float));
   for (int index = first; index < end; ++index) {
     const Task task(split, index, layout.tiles, step.target.channels);
     // Rows past the last tile keep whatever they held, and their products are dropped.
     const int tiles = min(task.rows, layout.tiles - task.row);
     for (int t = 0; t < tiles; ++t) {
-      read_tile(step, memory, layout, task.row + t, rows + t * row_words(weights.depth));
+      read_tile(step, memory, layout, task.row + t, rows + row_offset(t, depth));
     }
     for (int column = task.column; column < task.end_column; column += kGroup) {
-      multiply_points(weights, layout, rows, task.rows, column, products);
+      // The weights' columns run through kGroup channels, then the points, then the other channels.
+      for (int point = 0; point < kPoints; ++point) {
+        multiply(rows + point * layout.rows_pitch, task.rows, depth, weights,
+                 column * kPoints + point * kGroup, kGroup, false,
+                 {products + point * kGroup, layout.products_pitch});
+      }
       for (int t = 0; t < tiles; ++t) {
         write_tile(step, memory, layout, task.row + t, column,
                    products + t * layout.products_pitch);

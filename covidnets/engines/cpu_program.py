@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from covidnets.errors import EngineError
 from covidnets.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GROUP = 32  # the kernels take channels in groups of this many
 STEM_SIDE = 8  # the stem's weights are padded to this square
 WINOGRAD_POINTS = 36
@@ -74,11 +74,10 @@ class Step(NamedTuple):
             depth, scale, shift = STEM_SIDE**2, self.size**2 * outputs, 1
         elif self.kind == Kind.WINOGRAD:
             depth, columns = inputs, WINOGRAD_POINTS * outputs
-        weights = depth * columns // 2
-        if self.kind == Kind.HEAD:
-            weights, columns = inputs * outputs, 0
-        words = {"weights": weights, "terms": columns, "units": columns}
-        words |= {"bias": outputs, "scale": scale, "shift": shift}
+        # A packed column also holds a term, a unit and a bias.
+        weights = inputs * outputs if self.kind == Kind.HEAD else (depth // 2 + 3) * columns
+        bias = outputs if self.kind in (Kind.WINOGRAD, Kind.HEAD) else 0
+        words = {"weights": weights, "bias": bias, "scale": scale, "shift": shift}
         return {name: 4 * count + -4 * count % CACHE_LINE for name, count in words.items()}
 
 
@@ -119,18 +118,19 @@ class Program:
             _require(offset % GROUP == channels % GROUP == 0, "number of channels")
 
     def _check_window(self, step: Step) -> None:
-        source, target, *residual = (self.buffers[view.buffer][:2] for view in step.views)
+        source, target, *residual = (self.buffers[view.buffer] for view in step.views)
         _require(0 <= step.padding < step.size <= STEM_SIDE and 0 < step.stride <= 8, "window")
         window = step.size, step.stride, step.padding
         if step.kind == Kind.WINOGRAD:
-            _require(window == (3, 1, 1) and not step.activation, "Winograd step")
+            _require(window == (3, 1, 1), "Winograd step")
         if step.kind == Kind.HEAD:
             _require(window == (1, 1, 0), "head")
         if step.kind != Kind.DIRECT:
             _require(not step.pool and not step.residual, "fusion")
-        sides = [((side >> step.pool) + 2 * step.padding - step.size) for side in source]
+        _require(step.size == 1 or not (step.activation or step.pool), "fusion")
+        sides = [((side >> step.pool) + 2 * step.padding - step.size) for side in source[:2]]
         stride = step.stride * (2 if step.kind == Kind.STEM else 1)
-        _require(target == tuple(side // stride + 1 for side in sides), "output size")
+        _require(target[:2] == tuple(side // stride + 1 for side in sides), "output size")
         if step.residual:
             _require(residual == [target], "residual size")
             _require(step.residual.channels == step.target.channels, "residual size")
