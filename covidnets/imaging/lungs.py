@@ -1,46 +1,88 @@
 """Finding the body and the lungs in a grey slice of unknown window."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from covidnets.imaging.canvas import Box, Grey
+from covidnets.imaging.canvas import Grey
+from covidnets.imaging.masks import (
+    SQUARE,
+    Mask,
+    area,
+    edge_share,
+    filled,
+    grow,
+    largest,
+    level,
+    opened,
+    outlines,
+)
 
-Mask = NDArray[Any]  # uint8, zero or one
-
-# From air (0) to soft tissue (1). Ground glass lies below this, and fat above.
-_AERATED = 0.68
-_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-_SQUARE = np.ones((3, 3), np.uint8)
+# Densities run from air (0) to soft tissue (1). Ground glass lies below this one, fat above.
+_AERATED = 0.75
+# Even emphysematous lung is denser than the gas in bowel, sinuses and windpipe.
+_GAS = 0.055
+# How much of its outline must lie on tissue for a hollow to count as inside the body.
+_ENCLOSED = 0.66
+_SPECK = 0.002  # of the body's area
+_WHOLE_LUNG = 0.1  # of the body's area: kept even if the window or bullae make it look like gas
+_FILLS_PICTURE = 0.42  # how much of a picture's edge is tissue once it has been cropped
+_CORNER_AIR = 0.1  # of a cropped picture's area
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    body: Mask  # with the lungs
-    lungs: Mask  # only their aerated parts
+    body: Mask  # with everything inside it
+    solid: Mask  # the parts of it that hold no air
+    lungs: Mask  # their aerated parts, without the larger vessels
     tissue: float  # the grey level of soft tissue
-
-
-def bounds(mask: Mask) -> Box:
-    left, top, width, height = cv2.boundingRect(mask)
-    return Box(top, left, height, width)
-
-
-def level(grey: Grey, mask: Mask, share: float = 0.5) -> float:
-    """The grey level below which `share` of the masked pixels lie."""
-    counts = cv2.calcHist([grey], [0], mask, [256], [0, 256]).cumsum()
-    return float(np.searchsorted(counts, share * counts[-1]))
+    fills_picture: bool  # whether the body runs from edge to edge, as after cropping
 
 
 def find_anatomy(grey: Grey) -> Anatomy:
     _, bright = cv2.threshold(grey, 0, 1, cv2.THRESH_OTSU)
-    air, tissue = level(grey, 1 - bright), level(grey, bright, 0.6)
-    _, solid = cv2.threshold(grey, air + _AERATED * (tissue - air), 1, cv2.THRESH_BINARY)
-    body = np.zeros_like(grey)
-    contours, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    if contours:
-        cv2.drawContours(body, [max(contours, key=cv2.contourArea)], 0, (1,), cv2.FILLED)
-    return Anatomy(body, cv2.morphologyEx(body & (1 - solid), cv2.MORPH_OPEN, _SQUARE), tissue)
+    dark, tissue = level(grey, 1 - bright, 0.25), level(grey, bright, 0.6)
+    _, solid = cv2.threshold(grey, dark + _AERATED * (tissue - dark), 1, cv2.THRESH_BINARY)
+    # Screenshots often have a line of the viewer's frame along an edge.
+    fills_picture = max(edge_share(solid), edge_share(solid, 2)) > _FILLS_PICTURE
+    body = _body_from_edge_to_edge(solid) if fills_picture else _body_in_air(solid)
+
+    hollows = opened(body & (1 - solid))
+    count, labels = cv2.connectedComponents(hollows, connectivity=4)
+    shares = np.bincount(labels[hollows.view(bool)], minlength=count) / max(area(body), 1)
+    keep = shares > _SPECK
+    around = (grow(body, 6) - grow(body, 2)) & (1 - solid)
+    if not fills_picture and area(around) > 0.02 * area(body):
+        air = level(grey, around, 0.4)
+        core = grow(hollows, -1).view(bool)
+        density = (grey[core] - air) / max(tissue - air, 1)
+        keep &= (np.bincount(labels[core], density - _GAS, count) > 0) | (shares > _WHOLE_LUNG)
+    return Anatomy(body, solid & body, keep.astype(np.uint8).take(labels), tissue, fills_picture)
+
+
+def _body_from_edge_to_edge(solid: Mask) -> Mask:
+    """All of a cropped picture but the air in its corners. Lungs may touch its edges."""
+    _, labels = cv2.connectedComponents(opened(1 - solid))
+    corners = labels[[0, 0, -1, -1], [0, -1, 0, -1]].tolist()
+    body = np.ones_like(solid)
+    for label in set(corners) - {0}:
+        part = labels == label
+        if part.mean() < _CORNER_AIR or corners.count(label) > 1:
+            body[part] = 0
+    return body
+
+
+def _body_in_air(solid: Mask) -> Mask:
+    # Opening cuts off the table, blankets and cables, which touch the skin but are thin.
+    body = largest(opened(largest(solid)))
+    if not body.any():
+        return body
+    # Where the scan circle or the picture's edge cuts into a lung, it is a bay instead of a hole.
+    hull = filled(body, [cv2.convexHull(outlines(body)[0])])
+    bays, _ = cv2.findContours(hull - (hull & body), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+    inland = cv2.erode(hull, SQUARE, borderValue=(0,))
+    bays = [bay for bay in bays if len(bay) > 20]
+    return body | filled(
+        body, [bay for bay in bays if inland[bay[:, 0, 1], bay[:, 0, 0]].mean() > _ENCLOSED]
+    )

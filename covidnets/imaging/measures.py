@@ -1,0 +1,72 @@
+"""Measuring how much a crop looks like an axial chest CT slice in a lung window."""
+
+import cv2
+import numpy as np
+
+from covidnets.imaging.canvas import Box, Grey
+from covidnets.imaging.lungs import Anatomy
+from covidnets.imaging.masks import SQUARE, Mask, area, bounds, grow, level, outlines, without_holes
+from covidnets.imaging.screen import Measures
+
+_ROWS, _COLUMNS = 8, 16
+_Y, _X = np.meshgrid(*((np.arange(n) + 0.5) * 2 / n - 1 for n in (_ROWS, _COLUMNS)), indexing="ij")
+_CORNERS = np.abs(_X) ** 2.5 + np.abs(_Y) ** 2.5 > 1.1
+_MIDDLE = slice(6, 10)
+_SIDES = [*range(1, 6), *range(10, 15)]
+
+
+def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures:
+    """`view` shows the part `chest` of the anatomy's masks, at a scale of its own."""
+    smooth = np.asarray(cv2.GaussianBlur(view, (5, 5), 1))
+    darkest, brightest, *_ = cv2.minMaxLoc(smooth)
+    if not anatomy.lungs.any():
+        return Measures(greyness=1 - colour, contrast=brightest - darkest)
+
+    size = view.shape[::-1]
+    aerated = cv2.resize(anatomy.lungs[chest.region], size)
+    lungs = without_holes(aerated)
+    tissue = cv2.resize(anatomy.solid[chest.region], size) & (1 - lungs)
+    wall = grow(tissue, -2)
+    # Every difference of grey levels is relative to this one, so the window does not matter.
+    step = max(anatomy.tissue - level(view, aerated, 0.25), 1)
+    # Ground glass brightens the lungs, but makes the chest wall no less even.
+    span = max(step, 0.55 * anatomy.tissue)
+    slope = np.asarray(cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, SQUARE))
+    rim = grow(lungs, 2) - lungs
+
+    core = grow(lungs, -3)
+    core = core if area(core) > 30 else lungs
+    background = cv2.medianBlur(view, 5)
+    brighter = cv2.mean(cv2.subtract(view, background), core)[0]
+    darker = cv2.mean(cv2.subtract(background, view), core)[0]
+
+    grid = cv2.resize(aerated * 255, (_COLUMNS, _ROWS), interpolation=cv2.INTER_AREA) / 255
+    profile = grid.mean(axis=0) + 1e-9
+    body = bounds(anatomy.body)
+    pieces = sorted(map(cv2.contourArea, outlines(lungs)))
+    return Measures(
+        greyness=1 - colour,
+        contrast=min(brightest - darkest, step),
+        lung=_lung_share(anatomy.lungs[body.region], anatomy.body),
+        breadth=body.width / body.height,
+        brightness=anatomy.tissue,
+        highlights=1 - (brightest - anatomy.tissue) / step,
+        evenness=1 - (level(smooth, wall, 0.8) - level(smooth, wall, 0.2)) / span,
+        smoothness=1 - level(slope, wall) / span,
+        pleura=level(slope, grow(lungs, 1) - grow(lungs, -1), 0.75) / step,
+        enclosure=area(rim & tissue) / max(area(rim), 1),
+        wholeness=sum(pieces[-2:]) / max(sum(pieces), 1),
+        mediastinum=float(1 - profile[_MIDDLE].min() / profile.max()),
+        spine=float(1 - grid[-2:, _MIDDLE].mean(axis=0).min()),
+        flanks=float(profile[_SIDES].sum() / profile.sum()),
+        balance=float(min(profile[:8].sum(), profile[8:].sum()) / profile.sum()),
+        roundness=float(1 - grid[_CORNERS].mean()),
+        vessels=brighter / step,
+        vessel_sign=(brighter + 0.05) / (darker + 0.05),
+    )
+
+
+def _lung_share(lungs: Mask, body: Mask) -> float:
+    """Lung reaches the back, whereas gas in the bowel and the sinuses lies in front."""
+    depth = np.linspace(0, 1, len(lungs))
+    return float(lungs.sum(axis=1) @ np.clip((depth - 0.45) / 0.25, 0.22, 1) / area(body))
