@@ -8,6 +8,7 @@ SLICE_MODEL = "covidnets"
 CANVAS_MODEL = "covidnets_canvas"
 STUDY_MODEL = "covidnets_study"
 MAX_BATCH = 64
+MAX_MEMBERS = 8
 MAX_STUDY_SLICES = 50_000
 # A request parameter: answer a lone refused file with a row, as in a batch, not with an error.
 REFUSAL_AS_ROW = "refusal_as_row"

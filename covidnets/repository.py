@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, flock
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 
@@ -24,6 +24,7 @@ from covidnets.protocol import ModelInfo
 
 if TYPE_CHECKING:
     from covidnets.calibration import Calibration
+    from covidnets.engines import Engine
 
 TEMPLATES = Path(covidnets.model_repository.__file__).parent
 MANIFEST = "release.json"
@@ -61,24 +62,36 @@ class Version:
     def model(self) -> ModelInfo:
         return self.manifest.model
 
+    @property
+    def summary(self) -> str:
+        return f"version {self.model.version} ({self.model.id}, {self.model.engine})"
+
     def verify(self) -> None:
         for name, digest in self.manifest.sha256.items():
             if not (self.path / name).is_file() or sha256_of(self.path / name) != digest:
                 raise EngineError(f"{self.path / name} is damaged or missing. {REBUILD}")
 
+    def load_engine(self, member: str, threads: int = 1) -> "Engine":
+        # This and the calibration are imported late: the launcher needs neither.
+        from covidnets.engines import load
+
+        path = self.path / member / str(self.model.version) / engine_file(self.model.engine)
+        try:
+            return load(self.model.engine, path, threads)
+        except EngineError as error:
+            raise EngineError(f"{error}. {REBUILD}") from None
+
     def calibration(self) -> "Calibration":
-        # Imported late: the launcher starts sooner without numpy.
         from covidnets.calibration import Calibration
 
         calibrated = self.model.calibration_sha256
         return Calibration.load(self.path / CALIBRATION) if calibrated else Calibration()
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep exports from deleting this version."""
-        with (self.path / MANIFEST).open() as file:
-            flock(file, LOCK_SH)
-            yield
+    def hold(self) -> IO[bytes]:
+        """Keep exports from deleting this version until the returned file is closed."""
+        file = (self.path / MANIFEST).open("rb")
+        flock(file, LOCK_SH)
+        return file
 
 
 class Repository:

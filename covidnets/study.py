@@ -47,11 +47,11 @@ def log_of(probabilities: Floats) -> Floats:
 
 
 def weigh(
-    probabilities: Floats, novelty: Floats, positions: Floats | None, classes: Sequence[str]
+    probabilities: Floats, novelty: Floats, positions: Floats, classes: Sequence[str]
 ) -> Evidence:
-    """Pool probabilities of shape [slices, members, classes]."""
+    """Pool probabilities of shape [slices, members, classes]. Pictures have NaN positions."""
     lengths = np.ones(len(probabilities))
-    if positions is not None:
+    if not np.isnan(positions).any():
         probabilities, lengths = _slabs(probabilities, positions)
     members = np.stack([_pool(member, lengths, classes) for member in probabilities.swapaxes(0, 1)])
     return Evidence(
@@ -83,12 +83,8 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
 
     probabilities = np.array([record.member_probabilities for record in used])
     positions = np.array([record.position for record in used], float)
-    evidence = weigh(
-        probabilities,
-        np.array([record.novelty or 0 for record in used]),
-        None if np.isnan(positions).any() else positions,
-        model.classes,
-    )
+    novelty = np.array([record.novelty or 0 for record in used], float)
+    evidence = weigh(probabilities, novelty, positions, model.classes)
     calibrated = rule.calibrated(evidence.pooled)
     best = int(calibrated.argmax())
     reasons = doubts(evidence, rule)

@@ -1,7 +1,8 @@
 """Checkpoints: FP16 safetensors that say what they are and what they were trained on."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from covidnets.errors import DataError, UsageError
 from covidnets.files import write_atomically
 from covidnets.imaging.canvas import PADDING, CanvasSize
 from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
+from covidnets.weights import require_one_task
 
 FORMAT_VERSION = 1
 _HASHES = "training_slices"
@@ -69,6 +71,12 @@ class Checkpoint:
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError, UsageError) as error:
             raise DataError(f"{path} is not a whole covidnets checkpoint ({error})") from error
         return cls(network.eval(), classes, canvas, hashes, description.get("training"))
+
+
+def load_ensemble(paths: Sequence[Path]) -> list[Checkpoint]:
+    checkpoints = [Checkpoint.load(path) for path in paths]
+    require_one_task(paths, [(each.classes, astuple(each.canvas)) for each in checkpoints])
+    return checkpoints
 
 
 def _narrowed(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -3,44 +3,31 @@
 import ctypes
 import hashlib
 import io
+import logging
 import math
 import platform
-import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
-from covidnets.errors import DataError
+from covidnets.errors import DataError, UsageError
 from covidnets.files import write_atomically
+from covidnets.training import ranks
 from covidnets.training.augment import augment
+from covidnets.training.examples import Examples, best_device, score
 from covidnets.training.networks import Network
 from covidnets.training.recipes import Recipe
+
+log = logging.getLogger(__name__)
 
 _SAVE_EVERY_SECONDS = 60
 _WARM_UP_SHARE = 0.05
 _VALIDATIONS = 5
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Decoded slices, one row each."""
-
-    canvases: Tensor
-    boxes: Tensor
-    labels: Tensor
-    patients: Tensor
-
-    def to(self, device: torch.device) -> "Examples":
-        return Examples(*(column.to(device) for column in vars(self).values()))
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def fit(
@@ -54,67 +41,61 @@ def fit(
     """Train in place, going on from `state_path` if an earlier run left it."""
     device = best_device()
     _reuse_freed_memory()
-    run = _fingerprint(network, training, recipe, seed)
+    run = fingerprint(network.architecture, training, recipe, seed)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    training = training.to(device)
+    canvases, boxes, labels = (
+        column.to(device) for column in (training.canvases, training.boxes, training.labels)
+    )
     optimiser = _optimiser(network, recipe)
-    batches = _batches(training, recipe, seed)
+    batches = _batches(training, recipe, seed).to(device)
     first = _resume(state_path, run, network, optimiser) if state_path.exists() else 0
+    rank, world = ranks.rank(), ranks.world_size()
+    model = nn.parallel.DistributedDataParallel(network) if world > 1 else network
 
     rng = torch.Generator(device)
     saved = time.monotonic()
     losses = []
     steps = len(batches)
-    bar = tqdm(range(first, steps), network.architecture, steps, initial=first, disable=None)
+    bar = tqdm(range(first, steps), network.architecture, steps, initial=first, disable=bool(rank) or None)
     for step in bar:
         scale = recipe.scales[step * len(recipe.scales) // steps]
         for group in optimiser.param_groups:
             group["lr"] = recipe.learning_rate * _schedule((step + 0.5) / steps)
-        rows = batches[step]
-        rng.manual_seed(seed * steps + step)
-        images = augment(
-            training.canvases[rows], training.boxes[rows], recipe.augmentation, scale, rng
-        )
+        rows = batches[step, rank::world]
+        rng.manual_seed((seed * steps + step) * world + rank)
+        images = augment(canvases[rows], boxes[rows], recipe.augmentation, scale, rng)
         network.train()
         network.frozen.train(recipe.update_frozen_statistics)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             loss = F.cross_entropy(
-                network(images), training.labels[rows], label_smoothing=recipe.label_smoothing
+                model(images), labels[rows], label_smoothing=recipe.label_smoothing
             )
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
+        if rank:
+            continue
         losses.append(loss.detach())
 
         epoch = (step + 1) * recipe.epochs // steps
         if epoch > step * recipe.epochs // steps:
             line = f"epoch {epoch}/{recipe.epochs}, loss {torch.stack(losses).mean():.3f}"
             # Validation costs a tenth of an epoch, so a run has only a few.
-            due = epoch * _VALIDATIONS % recipe.epochs < _VALIDATIONS
-            if due and len(validation.labels):
-                line += f", validation accuracy {_accuracy(network, validation, scale):.1%}"
-            bar.write(f"{network.architecture}: {line}", sys.stderr)
+            if epoch * _VALIDATIONS % recipe.epochs < _VALIDATIONS:
+                answers = score(network, validation.canvases, scale)[0].argmax(1)
+                line += f", validation accuracy {(answers == validation.labels.numpy()).mean():.1%}"
+            with bar.external_write_mode():
+                log.info("%s: %s", network.architecture, line)
             losses.clear()
         if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
             _save(state_path, run, step + 1, network, optimiser)
             saved = time.monotonic()
 
 
-@torch.inference_mode()
-def _accuracy(network: Network, examples: Examples, scale: float) -> float:
-    network.eval()
-    answers = []
-    for canvases in examples.canvases.split(8):
-        images = canvases.to(best_device()).unsqueeze(1).float()
-        images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
-        answers.append(network(images.squeeze(1)).argmax(1).cpu())
-    return float((torch.cat(answers) == examples.labels).float().mean())
-
-
 def _batches(examples: Examples, recipe: Recipe, seed: int) -> Tensor:
     """The rows of every step of the run."""
     rng = torch.Generator().manual_seed(seed)
-    patients = examples.patients.cpu()
+    patients = examples.people
     count = len(patients)
     if recipe.balance_patients:
         weights = 1 / patients.bincount()[patients]
@@ -122,7 +103,10 @@ def _batches(examples: Examples, recipe: Recipe, seed: int) -> Tensor:
     else:
         order = torch.cat([torch.randperm(count, generator=rng) for _ in range(recipe.epochs)])
     size = min(recipe.batch_size, count)
-    return order[: len(order) // size * size].view(-1, size).to(examples.labels.device)
+    # Batch norm needs more than one value per channel.
+    if size < 2 * ranks.world_size():
+        raise UsageError("the batch size must give each process two slices or more")
+    return order[: len(order) // size * size].view(-1, size)
 
 
 def _schedule(progress: float) -> float:
@@ -152,9 +136,10 @@ def _reuse_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _fingerprint(network: Network, examples: Examples, recipe: Recipe, seed: int) -> str:
-    digest = hashlib.sha256(repr((network.architecture, asdict(recipe), seed)).encode())
-    for column in vars(examples).values():
+def fingerprint(architecture: str, examples: Examples, recipe: Recipe, seed: int) -> str:
+    """Changes with anything that would change the trained weights."""
+    digest = hashlib.sha256(repr((architecture, asdict(recipe), seed)).encode())
+    for column in (examples.canvases, examples.labels, examples.people):
         digest.update(column.numpy().data)
     return digest.hexdigest()
 
@@ -177,5 +162,5 @@ def _resume(path: Path, run: str, network: Network, optimiser: torch.optim.Optim
         )
     network.load_state_dict(state["network"])
     optimiser.load_state_dict(state["optimiser"])
-    print(f"{network.architecture}: resuming at step {state['step']}", file=sys.stderr)
+    log.info("%s: resuming at step %d", network.architecture, state["step"])
     return int(state["step"])

@@ -71,9 +71,10 @@ def architecture_named(name: str) -> Architecture:
 
 def normalise(canvases: Tensor) -> Tensor:
     """Grey levels [batch, height, width] to the three channels that ImageNet weights expect."""
-    mean = torch.tensor(IMAGENET_MEAN, device=canvases.device).view(3, 1, 1)
-    std = torch.tensor(IMAGENET_STD, device=canvases.device).view(3, 1, 1)
-    return (canvases.unsqueeze(1).float() / 255 - mean) / std
+    # Plain numbers, since making a tensor of them would make a GPU wait for the copy.
+    channels = zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)
+    stacked = torch.stack([(canvases / 255 - mean) / std for mean, std in channels], -1)
+    return stacked.movedim(-1, 1)
 
 
 class Network(nn.Module):
@@ -94,7 +95,7 @@ class Network(nn.Module):
         return self.trunk[: self.frozen_depth]
 
     def features(self, canvases: Tensor) -> Tensor:
-        maps: Tensor = self.trunk(normalise(canvases).contiguous(memory_format=torch.channels_last))
+        maps: Tensor = self.trunk(normalise(canvases))
         return maps.mean((2, 3))
 
     def forward(self, canvases: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ Tensors = dict[str, NDArray[Any]]
 class Step:
     def initialize(self, arguments: dict[str, str]) -> None:
         require_numpy_1()
-        self.folder = Path(arguments["model_repository"], arguments["model_version"]).resolve()
-        self.version = Version.at(self.folder.parents[1])
+        folder = Path(arguments["model_repository"], arguments["model_version"]).resolve()
+        self.version = Version.at(folder.parents[1])
         self.model = self.version.model
         self.start(arguments)
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from covidnets import engines
-from covidnets.errors import EngineError, RefusedError
+from covidnets.errors import RefusedError
 from covidnets.imaging.canvas import Grey
 from covidnets.protocol import NO_VALUE
-from covidnets.repository import REBUILD, engine_file
 from covidnets.server.cores import share_cores
 from covidnets.server.steps.base import (
     Request,
@@ -27,11 +26,8 @@ class Network(Step):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             index = arguments["model_instance_device_id"]
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
-        path = self.folder / engine_file(self.model.engine)
-        try:
-            self.engine = engines.load(self.model.engine, path, share_cores(self.model).threads)
-        except EngineError as error:
-            raise EngineError(f"{error}. {REBUILD}") from None
+        threads = share_cores(self.model).threads
+        self.engine = self.version.load_engine(arguments["model_name"], threads)
 
     def execute(self, requests: list[Request]) -> list[Any]:
         wanted = []

@@ -1,0 +1,226 @@
+"""The Python client."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from tritonclient.grpc import service_pb2
+
+from covidnets.client.results import (
+    InterruptedPredictionError,
+    Prediction,
+    SliceResult,
+    StudyResult,
+)
+from covidnets.client.sources import Source, find_sources, sources_in
+from covidnets.client.studies import group_studies, in_study_order
+from covidnets.client.transport import Replica, Tls, Transport
+from covidnets.errors import (
+    CovidNetsError,
+    RefusedError,
+    ServerUnreachableError,
+    SkippedError,
+    UsageError,
+)
+from covidnets.extras import require
+from covidnets.protocol import (
+    REFUSAL_AS_ROW,
+    SLICE_MODEL,
+    STUDY_MODEL,
+    ModelInfo,
+    SliceRecord,
+    Verdict,
+)
+
+Input = str | PathLike[str] | bytes
+_BYTES_IN_FLIGHT = 64 << 20
+_UPDATES_PER_JOB = 5
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    result: SliceResult
+    model: ModelInfo | None = None
+    replica: Replica | None = None
+
+
+class Client:
+    """Classifies scans on the servers at `url`, or without one on a private server of its own.
+
+    `timeout` bounds each request, and the wait for a server that has gone away to come back.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        *,
+        tls: Tls | None = None,
+        timeout: float = 60,
+        concurrency: int = 16,
+        repository: str | PathLike[str] | None = None,
+    ) -> None:
+        if not (timeout > 0 and 0 < concurrency <= 1024):
+            raise UsageError("the timeout must be positive, and concurrency from 1 to 1024")
+        if (tls and url is None) or (repository and url is not None):
+            raise UsageError("TLS is for a server given by URL, and a repository for a private one")
+        self._concurrency = concurrency
+        with ExitStack() as stack:
+            if url is None:
+                require("server")
+                from covidnets.server.private import private_server
+
+                url = stack.enter_context(private_server(repository))
+            urls = url.replace(",", " ").split() if isinstance(url, str) else url
+            if not urls:
+                raise UsageError("the server's URL is empty")
+            self._pool = stack.enter_context(ThreadPoolExecutor(concurrency))
+            self._transport = Transport(urls, tls, timeout)
+            stack.callback(self._transport.close)
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def predict(
+        self, inputs: Input | Iterable[Input], *, study_per_folder: bool = False
+    ) -> Prediction:
+        """Classify files, folders and archives, or encoded files held as bytes."""
+        return self.classify(list_sources(inputs), study_per_folder=study_per_folder)
+
+    def classify(
+        self,
+        sources: Sequence[Source],
+        *,
+        study_per_folder: bool = False,
+        progress: Callable[[], object] = lambda: None,
+    ) -> Prediction:
+        """Like `predict`, for listed sources, calling `progress` after each."""
+        answers: list[_Answer] = []
+        try:
+            for answer in self._pipeline(sources):
+                answers.append(answer)
+                progress()
+            newest = self._settle_on_one_model(answers)
+            results = [answer.result for answer in answers]
+            groups = group_studies(results, study_per_folder)
+            verdicts = [
+                self._pool.submit(self._decide, key, group, newest and newest.replica)
+                for key, group in groups.items()
+                if any(result.status == "ok" for result in group)
+            ]
+            studies = [verdict.result() for verdict in verdicts]
+        except ServerUnreachableError as error:
+            if not (newest := _last_served(answers)):
+                raise
+            answers += [_refused(source, error) for source in sources[len(answers) :]]
+            partial = Prediction([answer.result for answer in answers], [], newest.model)
+            raise InterruptedPredictionError(str(error), partial) from error
+        return Prediction(in_study_order(results, groups), studies, newest and newest.model)
+
+    def _pipeline(self, sources: Iterable[Source], prefer: Replica | None = None) -> Iterator[_Answer]:
+        """Read ahead while requests are out, and yield one answer per source, in order."""
+        pending: deque[tuple[Future[_Answer], int]] = deque()
+        try:
+            for source in sources:
+                try:
+                    data = source.read()
+                    pending.append((self._pool.submit(self._ask, source, data, prefer), len(data)))
+                except RefusedError as refusal:
+                    pending.append((self._pool.submit(_refused, source, refusal), 0))
+                # Twice the workers, so that one slow answer does not leave the others idle.
+                while (
+                    len(pending) >= 2 * self._concurrency
+                    or sum(size for _, size in pending) > _BYTES_IN_FLIGHT
+                ):
+                    yield pending.popleft()[0].result()
+            while pending:
+                yield pending.popleft()[0].result()
+        finally:
+            for future, _ in pending:
+                future.cancel()
+
+    def _ask(self, source: Source, data: bytes, prefer: Replica | None) -> _Answer:
+        request = _request(SLICE_MODEL, "IMAGE", [data], ["RECORD", "MODEL", "ACTIVATION_MAPS"])
+        request.parameters[REFUSAL_AS_ROW].bool_param = True
+        try:
+            reply, replica = self._transport.infer(request, prefer)
+        except RefusedError as refusal:
+            return _refused(source, refusal)
+        record = msgspec.json.decode(reply.as_numpy("RECORD").item(), type=SliceRecord)
+        model = msgspec.json.decode(reply.as_numpy("MODEL").item(), type=ModelInfo)
+        maps = reply.as_numpy("ACTIVATION_MAPS")[0] if record.status == "ok" else None
+        return _Answer(SliceResult(source, record, maps), model, replica)
+
+    def _settle_on_one_model(self, answers: list[_Answer]) -> _Answer | None:
+        """If the model was updated meanwhile, ask again for the slices that the old one read."""
+        newest = _last_served(answers)
+        for _ in range(_UPDATES_PER_JOB):
+            if newest is None:
+                return None
+            wanted = newest.result.record.model
+            stale = [row for row, each in enumerate(answers) if each.model and each.model.id != wanted]
+            if not stale:
+                return newest
+            again = list(self._pipeline([answers[row].result.source for row in stale], newest.replica))
+            for row, answer in zip(stale, again, strict=True):
+                answers[row] = answer
+            newest = _last_served(again) or newest
+        raise CovidNetsError("the servers keep answering with different models: finish their update")
+
+    def _decide(self, key: str, slices: list[SliceResult], prefer: Replica | None) -> StudyResult:
+        used = [result for result in slices if result.status == "ok"]
+        records = [msgspec.json.encode(result.record) for result in used]
+        request = _request(STUDY_MODEL, "RECORDS", records, ["VERDICT"])
+        reply, _ = self._transport.infer(request, prefer)
+        verdict = msgspec.json.decode(reply.as_numpy("VERDICT").item(), type=Verdict)
+        return StudyResult(
+            id=key,
+            path=used[0].source.volume or used[0].source.folder,
+            label=verdict.label,
+            probabilities=verdict.probabilities,
+            uncertain_because=verdict.uncertain_because,
+            calibrated=verdict.calibrated,
+            key_slices=tuple(used[index] for index in verdict.key_slices),
+            slices=tuple(slices),
+        )
+
+
+def list_sources(inputs: Input | Iterable[Input]) -> list[Source]:
+    """The slices in the inputs: those of paths first, then those of bytes."""
+    items = [inputs] if isinstance(inputs, str | PathLike | bytes) else list(inputs)
+    sources = list(find_sources([Path(item) for item in items if not isinstance(item, bytes)]))
+    for index, item in enumerate(items):
+        if isinstance(item, bytes):
+            sources += sources_in(f"<bytes {index}>", item)
+    return sources
+
+
+def _request(model: str, name: str, values: list[bytes], outputs: list[str]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    tensor = request.inputs.add(name=name, datatype="BYTES", shape=[1, len(values)])
+    tensor.contents.bytes_contents.extend(values)
+    for output in outputs:
+        request.outputs.add(name=output)
+    return request
+
+
+def _refused(source: Source, refusal: CovidNetsError) -> _Answer:
+    skipped = isinstance(refusal, SkippedError)
+    record = SliceRecord("skipped" if skipped else "error", model="", reason=str(refusal))
+    return _Answer(SliceResult(source, record))
+
+
+def _last_served(answers: list[_Answer]) -> _Answer | None:
+    return next((answer for answer in reversed(answers) if answer.model), None)

@@ -1,0 +1,160 @@
+"""A study's verdict as a DICOM Structured Report, and its overlays as Secondary Captures."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+import pydicom
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+from covidnets.client.formats import NOTICE
+from covidnets.client.overlay import overlay
+from covidnets.client.results import SliceResult, StudyResult
+from covidnets.errors import BadInputError
+from covidnets.protocol import ModelInfo
+
+# DICOM reserves coding schemes that start with 99 for private use.
+_SCHEME = "99COVIDNETS"
+_NEEDED = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+# Anonymisers often delete these, but the standard wants them present, if only empty.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+)
+
+
+def as_dicom(study: StudyResult, model: ModelInfo) -> Iterator[tuple[str, bytes]]:
+    """File names and contents. They belong to the source's patient and study."""
+    # The libraries' warnings quote the values that they dislike.
+    with warnings.catch_warnings(action="ignore"):
+        headers = [_header(result) for result in study.key_slices]
+        try:
+            datasets = {"report.dcm": _structured_report(study, model, headers)}
+            series = hd.UID()
+            for number, (result, header) in enumerate(zip(study.key_slices, headers, strict=True), 1):
+                picture = overlay(result, study.leading_class, model)[1]
+                capture = _capture(np.asarray(picture), header, series, number)
+                capture.ImageComments = f"Evidence for {study.leading_class}. {NOTICE}"
+                datasets[f"overlay-{number}.dcm"] = _with_source(capture, result, header)
+            encoded = [(name, _encoded(dataset)) for name, dataset in datasets.items()]
+        except (ValueError, TypeError, AttributeError) as error:
+            raise BadInputError("the source's patient or study attributes are not valid DICOM") from error
+    yield from encoded
+
+
+def _header(result: SliceResult) -> Dataset:
+    header = pydicom.dcmread(io.BytesIO(result.source.read()), stop_before_pixels=True, force=True)
+    if missing := [keyword for keyword in _NEEDED if not header.get(keyword)]:
+        raise BadInputError(f"the source cannot be referenced, as it has no {missing[0]}")
+    header.decode()
+    for keyword in _MAY_BE_EMPTY:
+        header.setdefault(keyword, "")
+    return header
+
+
+def _equipment(description: str) -> dict[str, Any]:
+    return {
+        "sop_instance_uid": hd.UID(),
+        "manufacturer": "covidnets",
+        "software_versions": version("covidnets"),
+        "series_description": f"covidnets {description} (research use only)",
+        "specific_character_set": "ISO_IR 192",
+    }
+
+
+def _concept(value: str, meaning: str) -> Code:
+    return Code(value[:16], _SCHEME, meaning[:64])
+
+
+def _structured_report(study: StudyResult, model: ModelInfo, headers: list[Dataset]) -> Dataset:
+    algorithm = hd.sr.AlgorithmIdentification("covidnets", f"{model.id} ({model.engine})")
+    probabilities = [
+        hd.sr.Measurement(
+            _concept(f"P-{name}", f"Probability of {name}"),
+            share,
+            codes.UCUM.NoUnits,
+            algorithm_id=algorithm,
+        )
+        for name, share in study.probabilities.items()
+    ]
+    verdict = hd.sr.QualitativeEvaluation(
+        _concept("VERDICT", "Verdict"), _concept(study.label, study.label)
+    )
+    group = hd.sr.MeasurementsAndQualitativeEvaluations(
+        hd.sr.TrackingIdentifier(hd.UID(), "covidnets study verdict"),
+        measurements=probabilities,
+        qualitative_evaluations=[verdict],
+        source_images=[
+            hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID, _frames(result))
+            for result, header in zip(study.key_slices, headers, strict=True)
+        ],
+    )
+    comment = " ".join([NOTICE, *(f"Uncertain: {doubt}." for doubt in study.uncertain_because)])
+    group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, comment, "CONTAINS"))
+    device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), name="covidnets")
+    content = hd.sr.MeasurementReport(
+        hd.sr.ObservationContext(
+            observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
+        ),
+        procedure_reported=Code("24627-2", "LN", "CT Chest"),
+        imaging_measurements=[group],
+    )
+    return hd.sr.ComprehensiveSR(
+        evidence=list({header.SOPInstanceUID: header for header in headers}.values()),
+        content=content,
+        series_instance_uid=hd.UID(),
+        series_number=9001,
+        instance_number=1,
+        is_complete=True,
+        **_equipment("verdict"),
+    )
+
+
+def _capture(pixels: np.typing.NDArray[np.uint8], header: Dataset, series: str, number: int) -> Dataset:
+    capture: Dataset = hd.sc.SCImage.from_ref_dataset(
+        header,
+        pixels,
+        photometric_interpretation="RGB",
+        bits_allocated=8,
+        coordinate_system="PATIENT",
+        # Slices are turned upright when they are read.
+        patient_orientation=("L", "P"),
+        series_instance_uid=series,
+        series_number=9002,
+        instance_number=number,
+        **_equipment("overlays"),
+    )
+    capture.BodyPartExamined = "CHEST"
+    return capture
+
+
+def _with_source(capture: Dataset, result: SliceResult, header: Dataset) -> Dataset:
+    def reference() -> Dataset:
+        item = Dataset()
+        item.ReferencedSOPClassUID = header.SOPClassUID
+        item.ReferencedSOPInstanceUID = header.SOPInstanceUID
+        return item
+
+    source, series = reference(), Dataset()
+    if frames := _frames(result):
+        source.ReferencedFrameNumber = frames
+    series.SeriesInstanceUID = header.SeriesInstanceUID
+    series.ReferencedInstanceSequence = [reference()]
+    capture.SourceImageSequence, capture.ReferencedSeriesSequence = [source], [series]
+    return capture
+
+
+def _frames(result: SliceResult) -> list[int] | None:
+    return None if result.source.frame is None else [result.source.frame]
+
+
+def _encoded(dataset: Dataset) -> bytes:
+    buffer = io.BytesIO()
+    dataset.save_as(buffer, enforce_file_format=True)
+    return buffer.getvalue()

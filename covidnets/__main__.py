@@ -1,0 +1,5 @@
+import sys
+
+from covidnets.cli import main
+
+sys.exit(main())

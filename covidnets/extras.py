@@ -1,0 +1,22 @@
+"""Telling users which extra to install, before an import fails halfway through a command."""
+
+from importlib.util import find_spec
+
+from covidnets.errors import UsageError
+
+_MODULES = {
+    "server": ("cv2", "platformdirs", "psutil", "safetensors"),
+    "triton": ("pytriton",),
+    "export": ("cv2", "onnx", "platformdirs", "safetensors"),
+    "train": ("cv2", "huggingface_hub", "safetensors", "torch", "torchvision"),
+    "dicom-output": ("highdicom",),
+}
+
+
+def require(*extras: str) -> None:
+    missing = [extra for extra in extras if not all(map(find_spec, _MODULES[extra]))]
+    if missing:
+        raise UsageError(
+            f"this needs more than the client. In your covidnets checkout, run: "
+            f"pip install '.[{','.join(missing)}]'  (or '.[all]' for everything a CPU machine needs)"
+        )

@@ -1,0 +1,100 @@
+"""Finding a `tritonserver` to run: an installed one, or else the one in `nvidia-pytriton`."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from covidnets.errors import UsageError
+from covidnets.extras import require
+
+# Release 25.07, the first without the published remote-code-execution flaws.
+_FIRST_SAFE_VERSION = (2, 59, 1)
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Triton:
+    executable: Path
+    bundled: bool
+
+    @property
+    def home(self) -> Path:
+        return self.executable.parents[1]
+
+    @property
+    def safe_on_a_network(self) -> bool:
+        try:
+            version = (self.home / "TRITON_VERSION").read_text().strip().removesuffix("dev")
+            return tuple(map(int, version.split("."))) >= _FIRST_SAFE_VERSION
+        except (OSError, ValueError):
+            return False
+
+    @property
+    def has_tensorrt_backend(self) -> bool:
+        return (self.home / "backends" / "tensorrt").is_dir()
+
+    def backends(self, scratch: Path) -> Path:
+        """The backend folder. The bundled one keeps a stub for each Python apart from the rest."""
+        if not self.bundled:
+            return self.home / "backends"
+        folder = scratch / "backends" / "python"
+        folder.mkdir(parents=True)
+        stub = self.home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+        for file in (stub, *(self.home / "backends" / "python").glob("*.*")):
+            (folder / file.name).symlink_to(file)
+        return folder.parent
+
+    def environment(self) -> dict[str, str]:
+        # The stub finds its Python environment through PATH.
+        paths = {"PATH": [Path(sys.executable).parent]}
+        if self.bundled:
+            paths["LD_LIBRARY_PATH"] = [
+                _libpython().parent,
+                self.home.parents[1] / "nvidia_pytriton.libs",
+            ]
+        extended = {
+            name: os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
+            for name, folders in paths.items()
+        }
+        # The cores are already divided between the steps, so no library may start its own pool.
+        return os.environ | extended | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def installed_triton() -> Triton | None:
+    found = shutil.which("tritonserver")
+    return Triton(Path(found).resolve(), bundled=False) if found else None
+
+
+def find_triton() -> Triton:
+    require("server")
+    require_numpy_1()
+    if installed := installed_triton():
+        return installed
+    package = find_spec("pytriton")
+    if package is None or package.origin is None:
+        require("triton")
+        raise UsageError("nvidia-pytriton is installed but broken: install it again")
+    if not _libpython().exists():
+        raise UsageError(
+            f"Triton's Python backend needs {_libpython()}. Install libpython{_PYTHON}, "
+            "or use a Python built with --enable-shared."
+        )
+    return Triton(Path(package.origin).parent / "tritonserver/bin/tritonserver", bundled=True)
+
+
+def require_numpy_1() -> None:
+    import numpy as np
+
+    if not np.__version__.startswith("1."):
+        raise UsageError(
+            "with numpy 2, Triton's Python backend silently corrupts tensors. "
+            "On Python 3.11 or 3.12, run: pip install 'numpy<2'"
+        )
+
+
+def _libpython() -> Path:
+    return Path(sysconfig.get_config_var("LIBDIR"), f"libpython{_PYTHON}.so.1.0")

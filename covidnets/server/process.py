@@ -1,0 +1,111 @@
+"""One run of Triton, which leaves nothing behind however its owner ends."""
+
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from covidnets.repository import Version
+from covidnets.server.binary import Triton
+from covidnets.server.stage import PUBLIC_MODELS, Stage, steps_of
+
+# Reads a process group, and cleans up at the next line or when its owner's end of the pipe closes,
+# which is the only notice that SIGKILL gives. Killed backends do not free their shared memory.
+_JANITOR = """
+trap '' HUP INT TERM
+read group; read _
+[ -z "$group" ] || kill -s KILL -- "-$group"
+rm -rf -- "$1" /dev/shm/"${1##*/}"*
+"""
+
+
+def scratch_path() -> Path:
+    """A name for a private folder, short enough for the Unix socket that may go in it."""
+    parent = tempfile.gettempdir()
+    return Path(parent if len(parent) < 60 else "/tmp", f"covidnets-{uuid.uuid4().hex[:16]}")
+
+
+class TritonProcess:
+    def __init__(
+        self,
+        triton: Triton,
+        version: Version,
+        options: Sequence[str],
+        scratch: Path,
+        log: IO[bytes] | None,
+    ) -> None:
+        scratch.mkdir(0o700)
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", _JANITOR, "covidnets-janitor", scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            bufsize=0,
+        )
+        assert self._janitor.stdin is not None
+        self.stage = Stage(scratch)
+        for name in (*steps_of(version), *PUBLIC_MODELS):
+            self.stage.offer(name, [version])
+        gpu = version.model.engine != "fused-cpu"
+        self._server = subprocess.Popen(
+            [
+                triton.executable,
+                f"--model-repository={self.stage.models}",
+                f"--backend-directory={triton.backends(scratch)}",
+                f"--backend-config=python,shm-region-prefix-name={scratch.name}",
+                "--disable-auto-complete-config",
+                "--log-info=false",
+                "--exit-timeout-secs=2",
+                *([] if gpu else ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]),
+                *options,
+            ],
+            env=triton.environment() | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            stdin=subprocess.DEVNULL,
+            stdout=log or 2,
+            stderr=log,
+            # Ctrl-C is for the owner, who stops Triton in the right order.
+            start_new_session=True,
+        )
+        self._janitor.stdin.write(b"%d\n" % self._server.pid)
+
+    @property
+    def running(self) -> bool:
+        return self._server.poll() is None
+
+    def backends(self) -> list[psutil.Process]:
+        """The processes that run Python models, dead ones included until Triton reaps them."""
+        try:
+            return psutil.Process(self._server.pid).children()
+        except psutil.NoSuchProcess:
+            return []
+
+    def backend_commands(self) -> list[str]:
+        """Each names the model and version that its process runs. A dead one's is empty."""
+        try:
+            return [" ".join(backend.cmdline()) for backend in self.backends()]
+        except psutil.Error:
+            return [""]
+
+    def stop(self, grace: float = 0) -> None:
+        if self._janitor.returncode is not None:
+            return
+        if grace:
+            self._server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._server.wait(grace)
+        self._janitor.communicate(b"\n")
+        self._server.kill()
+        self._server.wait()
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

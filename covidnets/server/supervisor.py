@@ -1,0 +1,105 @@
+"""Keeping Triton up: it reports ready even after a backend process has died."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Event
+from typing import IO
+
+import psutil
+
+from covidnets.errors import EngineError
+from covidnets.repository import Version
+from covidnets.server.binary import Triton
+from covidnets.server.process import TritonProcess, is_alive
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 0.25
+_REAPED_WITHIN_SECONDS = 2
+
+
+def load_seconds(version: Version) -> float:
+    """How long loading may take. GPU kernels compile on first use."""
+    return 60 if version.model.engine == "fused-cpu" else 600
+
+
+class Supervisor:
+    """Starts Triton on one version, and again whenever part of it dies."""
+
+    def __init__(
+        self,
+        triton: Triton,
+        options: Sequence[str],
+        addresses: Sequence[Path | tuple[str, int]],
+        scratch: Path,
+        output: IO[bytes] | None = None,
+    ) -> None:
+        self.stopping = Event()
+        self._launch = lambda version: TritonProcess(triton, version, options, scratch, output)
+        self._addresses = addresses
+        self._running, self._hold = ExitStack(), ExitStack()
+        self._watched: list[psutil.Process] = []
+
+    def start(self, version: Version) -> None:
+        self.close()
+        version.verify()
+        self.process = self._launch(version)
+        self._running.callback(self.process.stop)
+        # Triton opens its ports once every model is loaded.
+        self.wait_for(
+            lambda: all(map(_accepts, self._addresses)) or self.stopping.is_set(),
+            load_seconds(version),
+        )
+        self.watch(version)
+
+    def watch(self, version: Version) -> None:
+        """Take the backend processes that run now as the ones that `version` needs."""
+        self._hold.close()
+        self._hold.enter_context(version.hold())
+        self.version = version
+        self._watched = self.process.backends()
+
+    @property
+    def healthy(self) -> bool:
+        return self.process.running and all(map(is_alive, self._watched))
+
+    def restart_if_broken(self) -> None:
+        if not self.healthy:
+            log.warning("a server process died: restarting Triton")
+            self.start(self.version)
+
+    def wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Wait while models load or unload, when backend processes rightly come and go."""
+        checked = started = time.monotonic()
+        dead_since: dict[psutil.Process, float] = {}
+        while not condition():
+            now = time.monotonic()
+            if now > checked + CHECK_SECONDS:
+                # Triton reaps a backend that it stopped itself; one that lingers has crashed.
+                dead = [backend for backend in self.process.backends() if not is_alive(backend)]
+                dead_since = {backend: dead_since.get(backend, now) for backend in dead}
+                checked = now
+            crashed = now - min(dead_since.values(), default=now) > _REAPED_WITHIN_SECONDS
+            if crashed or not self.process.running:
+                raise EngineError("Triton stopped while loading the models")
+            if now > started + seconds:
+                raise EngineError(f"Triton did not load the models within {seconds:.0f} s")
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        self._running.close()
+        self._hold.close()
+
+
+def _accepts(address: Path | tuple[str, int]) -> bool:
+    if isinstance(address, Path):
+        return address.is_socket()
+    try:
+        socket.create_connection(address, timeout=1).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,96 @@
+"""The Triton configs of one version, made from those in model_repository/."""
+
+from typing import Any
+
+import onnx
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from covidnets.engines import INPUT, OUTPUTS
+from covidnets.protocol import CANVAS_MODEL, MAX_MEMBERS, SLICE_MODEL, STUDY_MODEL, ModelInfo
+from covidnets.repository import TEMPLATES
+
+Config = Any
+
+
+def template(name: str) -> Config:
+    text = (TEMPLATES / name / "config.pbtxt").read_text()
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+def shared_configs(model: ModelInfo, native_plan: bool) -> list[Config]:
+    """Every config but the networks'."""
+    ensemble = _ensemble(model, native_plan)
+    return [
+        template("preprocess"),
+        _combine(),
+        template(STUDY_MODEL),
+        ensemble,
+        _canvas_ensemble(ensemble, model),
+    ]
+
+
+def network_config(name: str, engine: str, graph: onnx.GraphProto, native_plan: bool) -> Config:
+    """`native_plan` serves a TensorRT plan by Triton's own backend instead of the Python one."""
+    config = template("network")
+    config.name = name
+    if engine != "fused-cpu":
+        config.instance_group[0].kind = model_config_pb2.ModelInstanceGroup.KIND_GPU
+        config.dynamic_batching.ClearField("preferred_batch_size")
+        config.dynamic_batching.default_queue_policy.max_queue_size = 1024
+    if native_plan:
+        from covidnets.export.tensorrt import plan_config
+
+        del config.input[1:]
+        shapes = {value.name: value.type.tensor_type.shape for value in (*graph.input, *graph.output)}
+        for tensor in (*config.input, *config.output):
+            tensor.dims[:] = [size.dim_value for size in shapes[tensor.name].dim[1:]]
+        plan_config(config)
+    return config
+
+
+def _combine() -> Config:
+    config = template("combine")
+    for index in range(MAX_MEMBERS):
+        for output in template("network").output:
+            name = f"{output.name}_{index}"
+            config.input.add(name=name, data_type=output.data_type, dims=output.dims, optional=True)
+    return config
+
+
+def _ensemble(model: ModelInfo, native_plan: bool) -> Config:
+    config = template(SLICE_MODEL)
+    config.output[0].dims[0] = len(model.classes)
+    config.parameters["classes"].string_value = ",".join(model.classes)
+    preprocess, network, combine = template(SLICE_MODEL).ensemble_scheduling.step
+    if native_plan:
+        del preprocess.output_map["SKIP"], network.input_map["SKIP"]
+
+    steps = config.ensemble_scheduling.step
+    del steps[:]
+    steps.append(preprocess)
+    for index, member in enumerate(model.members):
+        steps.append(network)
+        steps[-1].model_name = member.name
+        for output in OUTPUTS:
+            tensor = f"{member.name}_{network.output_map[output]}"
+            steps[-1].output_map[output] = combine.input_map[f"{output}_{index}"] = tensor
+    steps.append(combine)
+    for step in steps:
+        step.model_version = model.version
+    return config
+
+
+def _canvas_ensemble(ensemble: Config, model: ModelInfo) -> Config:
+    """The same ensemble without its first step, for callers who already hold canvases."""
+    config = model_config_pb2.ModelConfig()
+    config.CopyFrom(ensemble)
+    config.name = CANVAS_MODEL
+    del config.input[:], config.ensemble_scheduling.step[0]
+    config.input.add(name=INPUT, data_type=model_config_pb2.TYPE_UINT8, dims=model.canvas)
+    *networks, combine = config.ensemble_scheduling.step
+    del combine.input_map["DRAFT"]
+    for step in networks:
+        step.input_map.clear()
+        step.input_map[INPUT] = INPUT
+    return config

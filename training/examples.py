@@ -1,0 +1,84 @@
+"""Slices decoded once, as the server would prepare them, and what a network makes of them."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from covidnets.errors import DataError
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.prepare import prepare
+from covidnets.imaging.screen import Measures
+from covidnets.training.dataset import digest
+from covidnets.training.networks import Network
+from covidnets.training.split_file import Entry
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One row per slice. People and studies are numbered from 0."""
+
+    canvases: Tensor
+    boxes: Tensor
+    labels: Tensor
+    people: Tensor
+    studies: Tensor
+    # NaN for pictures.
+    positions: Tensor
+    digests: frozenset[bytes]
+    measures: tuple[Measures, ...]
+
+
+def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize) -> Examples:
+    people: dict[str, int] = {}
+    studies: dict[object, int] = {}
+    rows, digests, measures = [], set(), []
+    entries = [entry for entry in entries if entry.folder.label in classes]
+    for entry in tqdm(entries, "reading", unit=" folders", disable=None, leave=False):
+        for found in entry.folder.readable():
+            prepared = prepare(found, size)
+            rows.append(
+                (
+                    prepared.canvas,
+                    astuple(prepared.box),
+                    classes.index(entry.folder.label),
+                    people.setdefault(entry.person, len(people)),
+                    studies.setdefault((entry.folder, found.series), len(studies)),
+                    np.nan if found.position is None else found.position,
+                )
+            )
+            digests.add(digest(found))
+            measures.append(prepared.measures)
+    if not rows:
+        raise DataError("none of the chosen folders holds a readable slice")
+    canvases, boxes, labels, persons, groups, positions = (
+        torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
+    )
+    return Examples(canvases, boxes, labels, persons, groups, positions, frozenset(digests), tuple(measures))
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@torch.no_grad()
+def score(
+    network: Network, canvases: Tensor, scale: float = 1
+) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
+    """Probabilities and pooled features."""
+    device = best_device()
+    network.eval().to(device)
+    parts = []
+    # On a CPU, small batches stay in the cache.
+    for batch in canvases.split(256 if device.type == "cuda" else 2):
+        images = batch.to(device).unsqueeze(1).float()
+        if scale != 1:
+            images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
+        parts.append(network.features(images.squeeze(1)))
+    features = torch.cat(parts)
+    return network.classifier(features).double().softmax(1).cpu().numpy(), features.cpu().numpy()

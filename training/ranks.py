@@ -1,0 +1,43 @@
+"""The processes of a `torchrun`. Without one, there is a single process of rank 0."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import distributed
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def first_rank_only() -> Iterator[bool]:
+    """Says whether this process should write; all wait for each other before and after."""
+    _barrier()
+    yield rank() == 0
+    _barrier()
+
+
+def _barrier() -> None:
+    if distributed.is_initialized():
+        distributed.barrier()

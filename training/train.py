@@ -1,0 +1,112 @@
+"""Training an ensemble into a folder: one checkpoint per network, resumably."""
+
+import fcntl
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from covidnets.errors import DataError, UsageError
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.training import ranks
+from covidnets.training.checkpoint import Checkpoint
+from covidnets.training.dataset import find_folders
+from covidnets.training.examples import Examples, load_examples
+from covidnets.training.loop import fingerprint, fit
+from covidnets.training.networks import Network, architecture_named
+from covidnets.training.pretrained import parent_weights, transfer
+from covidnets.training.recipes import Recipe
+from covidnets.training.split_file import Entry, read_split, write_split
+from covidnets.training.splitting import make_split
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe
+    architectures: Sequence[str]
+    canvas: CanvasSize = field(default_factory=CanvasSize)
+    # Held out for validation and calibration.
+    fold: int = 0
+    seed: int = 0
+    # A file or folder of ImageNet weights; None takes them from the model hub.
+    pretrained: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.architectures:
+            architecture_named(name)
+        # The networks halve the canvas five times.
+        if min(self.canvas.height, self.canvas.width) * min(self.recipe.scales) < 32:
+            raise UsageError(f"the canvas needs sides of {32 / min(self.recipe.scales):.0f} or more")
+
+
+@contextmanager
+def run_folder(output: Path, data: Path, split: Path | None, seed: int) -> Iterator[list[Entry]]:
+    """Claim the output folder, and give the split: the one asked for, or one made and kept there."""
+    folders = find_folders(data)
+    output.mkdir(parents=True, exist_ok=True)
+    with ranks.process_group(), (output / ".lock").open("w") as lock:
+        with ranks.first_rank_only() as first:
+            try:
+                if first:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another run is writing to {output}") from None
+            if split is None and not (split := output / "split.csv").exists() and first:
+                write_split(make_split(folders, seed=seed), split)
+                log.info("wrote the split to %s", split)
+        yield read_split(split, folders)
+
+
+def validation_entries(entries: Sequence[Entry], fold: int) -> list[Entry]:
+    if not (held_out := [entry for entry in entries if entry.fold == fold]):
+        raise DataError(f"the split has no training folders in fold {fold} to validate on")
+    return held_out
+
+
+def train_networks(
+    entries: Sequence[Entry], classes: tuple[str, ...], settings: Settings, output: Path
+) -> tuple[list[Path], Examples]:
+    """Train what is not yet in `output`. Gives the checkpoints and the validation slices."""
+    validation = load_examples(validation_entries(entries, settings.fold), classes, settings.canvas)
+    taught = [entry for entry in entries if not entry.test and entry.fold != settings.fold]
+    training = load_examples(taught, classes, settings.canvas)
+    if len(training.labels.unique()) < len(classes):
+        raise DataError(f"outside fold {settings.fold}, some class has no training slices")
+    if shared := training.digests & validation.digests:
+        raise DataError(
+            f"{len(shared)} validation slices are also training slices: "
+            "`covidnets split` keeps the folders of one person together"
+        )
+    log.info("%d training and %d validation slices", len(training.labels), len(validation.labels))
+    paths = [output / f"{name}.safetensors" for name in dict.fromkeys(settings.architectures)]
+    for path in paths:
+        _train_one(path, classes, training, validation, settings)
+    return paths, validation
+
+
+def _train_one(
+    path: Path, classes: tuple[str, ...], training: Examples, validation: Examples, settings: Settings
+) -> None:
+    recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
+    run = fingerprint(path.stem, training, recipe, seed)
+    if path.exists():
+        if (Checkpoint.load(path).training or {}).get("run") != run:
+            raise UsageError(f"{path} comes from other data or settings: choose another --output")
+        log.info("%s is already trained", path)
+        return
+    torch.manual_seed(seed)
+    network = Network(path.stem, len(classes))
+    if not state.exists():
+        transfer(network, parent_weights(path.stem, settings.pretrained))
+    fit(network, training, validation, recipe, seed, state)
+    with ranks.first_rank_only() as first:
+        if first:
+            facts = {"run": run, "recipe": asdict(recipe), "seed": seed}
+            Checkpoint(network, classes, settings.canvas, training.digests, facts).save(path)
+            state.unlink(missing_ok=True)
+            log.info("wrote %s", path)
