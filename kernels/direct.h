@@ -7,7 +7,7 @@ namespace covidnets {
 namespace {
 namespace direct {
 
-#define kBlock tune(0, 48)
+constexpr int kBlock = 64;  // pixels that share each pass over the weights
 
 int depth_of(const Step& step) { return step.size * step.size * step.source.channels; }
 

@@ -61,12 +61,6 @@ INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};
 }
 
-#ifdef TUNE
-extern "C" int tunes[16];
-INLINE int tune(int i, int d) { return tunes[i] ? tunes[i] : d; }
-#else
-INLINE int tune(int, int d) { return d; }
-#endif
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -9,7 +9,7 @@ namespace {
 namespace stem {
 
 constexpr int kSide = 8, kDepth = kSide * kSide;  // the weights are padded to this square
-constexpr int kStemBlock = 32;                    // pixels that are multiplied together
+constexpr int kBlock = 32;                        // pixels that are multiplied together
 
 struct Layout {
   int height, width;  // of the convolution's output
@@ -23,7 +23,7 @@ struct Layout {
     row_pitch = size_t(width + kRows) * step.target.channels;
     windows = 0;
     rows = windows + 2 * kRows * kDepth;
-    convolved = rows + row_offset(kStemBlock, kDepth);
+    convolved = rows + row_offset(kBlock, kDepth);
     lines = convolved + 3 * row_pitch;
     end = lines + kSide * line_pitch;
   }
@@ -63,7 +63,7 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
   float *windows = memory.scratch + layout.windows, *lines = memory.scratch + layout.lines;
   auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + layout.rows);
   const size_t line_pitch = layout.line_pitch, stride = step.stride;
-  for (int first = 0; first < layout.width; first += kStemBlock) {
+  for (int first = 0; first < layout.width; first += kBlock) {
     auto prepare = [=](int index, MeasuredRows& measured) {
       const float* from = lines + (first + index * kRows) * stride;
       UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -75,7 +75,7 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
       }
       measured.measure(kDepth);
     };
-    const int fours = ceil_div(min(kStemBlock, layout.width - first), kRows);
+    const int fours = ceil_div(min(kBlock, layout.width - first), kRows);
     quantise_rows(fours, kDepth, kPairs, prepare,
                   [=](int index) { return rows + row_offset(index * kRows, kDepth); });
     multiply(rows, fours * kRows, kDepth, parameter<uint32_t>(memory, step.weights), 0, channels,

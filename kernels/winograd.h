@@ -13,6 +13,7 @@ namespace winograd {
 
 constexpr float a = 0.65f, b = 1 / a;  // POINT in export/packing.py
 constexpr int kOut = 4, kIn = 6, kPoints = kIn * kIn;
+constexpr int kBlock = 32;  // tiles that share each pass over the weights
 
 INLINE void transform_input(const Floats (&d)[kIn], Floats (&v)[kIn]) {
   const Floats even_a = d[4] - b * b * d[2], odd_a = d[3] - b * b * d[1];
@@ -34,7 +35,7 @@ INLINE void transform_output(const Floats (&m)[kIn], Floats (&y)[kOut]) {
 
 // A thread's scratch memory. The odd pitches spread the points over the sets of the cache.
 struct Layout {
-  int tiles_across, tiles, block_tiles;
+  int tiles_across, tiles;
   size_t point_pitch, rows_pitch, products_pitch;
   size_t zeros, points, rows, products, end;
 
@@ -42,21 +43,20 @@ struct Layout {
     const int depth = step.source.channels;
     tiles_across = ceil_div(step.target.width, kOut);
     tiles = tiles_across * ceil_div(step.target.height, kOut);
-    block_tiles = tune(1, 16);
     point_pitch = depth + 16;
-    rows_pitch = row_offset(block_tiles, depth) + 16;
+    rows_pitch = row_offset(kBlock, depth) + 16;
     products_pitch = kPoints * kGroup + 16;
     zeros = 0;
     points = zeros + depth;
     rows = points + kPoints * point_pitch;
     products = rows + kPoints * rows_pitch;
-    end = products + block_tiles * products_pitch;
+    end = products + kBlock * products_pitch;
   }
 };
 
 Split split(const Step& step, int threads) {
   const Layout layout(step);
-  return split_product(layout.tiles, step.target.channels, layout.block_tiles, threads, layout.end);
+  return split_product(layout.tiles, step.target.channels, kBlock, threads, layout.end);
 }
 
 // Transforms six pixels, channel by channel. They may be the ones that it writes.

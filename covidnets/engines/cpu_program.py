@@ -102,7 +102,6 @@ class Program:
             self._check_channels(step)
             self._check_window(step)
         size = sum(sum(step.parameter_bytes().values()) for step in self.steps)
-        _require(self.parameters.dtype == np.uint8, "type of parameters")
         _require(self.parameters.shape == (size,) and size < 2**31, "size of parameters")
 
     def _check_channels(self, step: Step) -> None:
@@ -151,7 +150,8 @@ class Program:
                 metadata = file.metadata() or {}
                 if metadata[_METADATA_KEY] != str(FORMAT_VERSION):
                     raise EngineError(f"{path} was built by another release: export it again")
-                parameters = np.ascontiguousarray(file.get_tensor("parameters"))
+                _require(file.get_slice("parameters").get_dtype() == "U8", "type of parameters")
+                parameters = file.get_tensor("parameters")
             _require(metadata["crc32"] == _checksum(metadata["layout"], parameters), "checksum")
             buffers, steps = json.loads(metadata["layout"])
             shapes = tuple(Shape(*_integers(buffer)) for buffer in buffers)

@@ -1,0 +1,94 @@
+"""Runs every setting of every side in turn, round after round, on the same cores."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from statistics import median
+
+import numpy as np
+import psutil
+
+from benchmarks.peers import Runner, Setting
+from covidnets.export.gate import LIMITS, differences
+
+ROUNDS = 9
+BATCH = 4
+_BATCH_EVERY = 3  # a batch is several slices' worth of timing, so it needs fewer rounds
+_PAUSE = 0.01  # lets the last entrant's threads stop spinning
+
+
+@dataclass
+class Entrant:
+    """One side in one setting, with a runner for each network of the row."""
+
+    side: str
+    setting: Setting
+    runners: list[Runner]
+    side_by_side: bool = False  # the networks run at once, and not one after the other
+    seconds: list[float] = field(default_factory=list)  # for each slice, in each round
+
+    @property
+    def one_slice(self):
+        return self.setting.streams == self.setting.batch == 1
+
+    def run(self, canvases, pool):
+        """The seconds for each slice, and each network's logits for the first batch."""
+        streams, batch = self.setting.streams, self.setting.batch
+        batches = np.resize(canvases, (streams, batch, *canvases.shape[1:]))
+        jobs = [[(runner, runner.prepare(part)) for runner in self.runners] for part in batches]
+        if self.side_by_side:
+            jobs = [[call] for job in jobs for call in job]
+
+        def work(job):
+            return [runner.logits(inputs) for runner, inputs in job]
+
+        start = time.perf_counter()
+        results = list((pool.map if len(jobs) > 1 else map)(work, jobs))
+        seconds = (time.perf_counter() - start) / (streams * batch)
+        return seconds, [logits for result in results for logits in result][: len(self.runners)]
+
+
+def race(entrants, canvases, references, cores):
+    """Times the entrants that pass the parity gate, and returns them."""
+    with ThreadPoolExecutor(max(2, cores)) as pool:
+        # This also warms them up.
+        entrants = [e for e in entrants if _agrees(e.run(canvases, pool)[1], references)]
+        for index in range(ROUNDS):
+            for entrant in entrants:
+                if entrant.setting.batch == 1 or index % _BATCH_EVERY == 1:
+                    time.sleep(_PAUSE)
+                    entrant.seconds.append(entrant.run(np.roll(canvases, index, 0), pool)[0])
+    return entrants
+
+
+def fastest(entrants):
+    return min(entrants, key=lambda entrant: median(entrant.seconds))
+
+
+@contextmanager
+def confined_to(cores):
+    """Keeps the whole process on its first cores, with the threads that it already has."""
+    allowed = sorted(os.sched_getaffinity(0))
+
+    def confine(cpus):
+        for thread in psutil.Process().threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cpus)
+
+    confine(allowed[:cores])
+    try:
+        yield
+    finally:
+        confine(allowed)
+
+
+def _agrees(found, references):
+    """The gate, as far as logits go: the unmodified graph has no other output."""
+    for logits, reference in zip(found, references, strict=True):
+        expected = type(reference)(*(values[: len(logits)] for values in reference))
+        errors = differences(expected._replace(logits=logits), expected)
+        if not all(errors[name] <= limit for name, limit in LIMITS.items()):
+            return False
+    return True
