@@ -89,7 +89,8 @@ def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) ->
     elif count:
         for index in range(count):
             read = partial(_read_frame, file, kind, index, reading)
-            yield Source(f"{file.path}#{index + 1}", file.folder, read, file.path, index + 1)
+            path = f"{file.path}#{index + 1}" if count > 1 else file.path
+            yield Source(path, file.folder, read, file.path, index + 1)
     else:
         yield Source(file.path, file.folder, partial(_read_whole, file, reading))
 

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import zipfile
 from functools import cache
 
 import imagecodecs
@@ -37,6 +38,11 @@ def chest(seed=0):
     hounsfield = draw_hounsfield(seed)
     hounsfield.flags.writeable = False
     return hounsfield
+
+
+def small_chest(seed=0):
+    """A coarse slice that is quick to encode. Its odd, unequal sides show mixed-up axes."""
+    return chest(seed)[96:420:4, 4:512:4]
 
 
 def chests(count, seed=0):
@@ -145,6 +151,14 @@ def write_nifti(path, count=6, seed=0, **options):
     data = nifti_image(chests(count, seed), **options).to_bytes()
     path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
     return path
+
+
+def zip_bytes(members, compression=zipfile.ZIP_DEFLATED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
 
 
 def _image(frames, series, syntax, attributes):

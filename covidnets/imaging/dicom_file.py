@@ -37,12 +37,14 @@ _MODALITIES = {
     "NM": "a nuclear medicine image",
     "PT": "a PET image",
     "US": "an ultrasound image",
-    "SR": "a structured report, such as a dose report",
+    "SR": "a dose report or other structured report",
     "SEG": "a segmentation",
 }
 _CODESTREAM_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP")
 # Nothing that we look at is this long, and pydicom would take seconds to convert a longer value.
 _MAX_VALUE_BYTES = 1 << 17
+_MAX_SPARE_BYTES = 256
+_HEADER_TOO_LARGE = "the DICOM header is damaged, or past the limit on its size"
 _MAX_FRAGMENTS = 50 * limits.MAX_FRAMES
 
 
@@ -99,7 +101,7 @@ class DicomFile:
             return
         start, size = self.stream.tell(), rows * columns * self.dataset.BitsAllocated // 8
         # With more pixels than the header says, its rows are wrong or it hides further frames.
-        if not 0 <= length - size * self.frame_count < max(2, size // 2):
+        if not 0 <= length - size * self.frame_count <= _MAX_SPARE_BYTES:
             raise BadInputError("the DICOM pixel data does not match the size in its header")
         self._frames = [[(start + index * size, size)] for index in range(self.frame_count)]
 
@@ -149,8 +151,9 @@ class DicomFile:
 
     @contextmanager
     def _metered(self) -> Iterator[BinaryIO]:
-        reason = "the DICOM header is damaged, or past the limit on its size"
-        meter = Metered(self.stream, limits.MAX_HEADER_BYTES, limits.MAX_HEADER_READS, reason)
+        meter = Metered(
+            self.stream, limits.MAX_HEADER_BYTES, limits.MAX_HEADER_READS, _HEADER_TOO_LARGE
+        )
         try:
             yield cast(BinaryIO, meter)
         finally:
@@ -169,7 +172,7 @@ class DicomFile:
                 defer_size=_MAX_VALUE_BYTES,
             )
         if self.stream.tell() - start > limits.MAX_HEADER_BYTES:
-            raise BadInputError("the DICOM header is damaged, or past the limit on its size")
+            raise BadInputError(_HEADER_TOO_LARGE)
         return dataset
 
     def _read_item(self) -> Dataset:

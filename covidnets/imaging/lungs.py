@@ -22,9 +22,9 @@ from covidnets.imaging.masks import (
 # Densities run from air (0) to soft tissue (1). Ground glass lies below this one, fat above.
 _AERATED = 0.75
 # Even emphysematous lung is denser than the gas in bowel, sinuses and windpipe.
-_GAS = 0.055
+_GAS = 0.045
 # How much of its outline must lie on tissue for a hollow to count as inside the body.
-_ENCLOSED = 0.66
+_ENCLOSED = 0.6
 _SPECK = 0.002  # of the body's area
 _WHOLE_LUNG = 0.1  # of the body's area: kept even if the window or bullae make it look like gas
 _FILLS_PICTURE = 0.42  # how much of a picture's edge is tissue once it has been cropped
@@ -41,8 +41,7 @@ class Anatomy:
 
 
 def find_anatomy(grey: Grey) -> Anatomy:
-    _, bright = cv2.threshold(grey, 0, 1, cv2.THRESH_OTSU)
-    dark, tissue = level(grey, 1 - bright, 0.25), level(grey, bright, 0.6)
+    dark, tissue = _levels(grey)
     _, solid = cv2.threshold(grey, dark + _AERATED * (tissue - dark), 1, cv2.THRESH_BINARY)
     # Screenshots often have a line of the viewer's frame along an edge.
     fills_picture = max(edge_share(solid), edge_share(solid, 2)) > _FILLS_PICTURE
@@ -57,8 +56,21 @@ def find_anatomy(grey: Grey) -> Anatomy:
         air = level(grey, around, 0.4)
         core = grow(hollows, -1).view(bool)
         density = (grey[core] - air) / max(tissue - air, 1)
-        keep &= (np.bincount(labels[core], density - _GAS, count) > 0) | (shares > _WHOLE_LUNG)
+        # Capped, so that the blurred rim of a narrow gap cannot outweigh the air in it.
+        denser = np.bincount(labels[core], np.minimum(density - _GAS, _GAS), count) > 0
+        keep &= denser | (shares > _WHOLE_LUNG)
     return Anatomy(body, solid & body, keep.astype(np.uint8).take(labels), tissue, fills_picture)
+
+
+def _levels(grey: Grey) -> tuple[float, float]:
+    """The grey levels of air and soft tissue, whatever fills the corners round the scan circle."""
+    height, width = grey.shape
+    circle = np.zeros_like(grey)
+    cv2.ellipse(circle, ((width / 2, height / 2), (0.95 * width, 0.95 * height), 0), (1,), -1)
+    circle[height // 2, width // 2] = 1
+    inside = grey[circle.view(bool)]
+    _, bright = cv2.threshold(inside, 0, 1, cv2.THRESH_OTSU)
+    return level(inside, 1 - bright, 0.25), level(inside, bright, 0.6)
 
 
 def _body_from_edge_to_edge(solid: Mask) -> Mask:

@@ -1,11 +1,7 @@
 """Reading PNG, JPEG, TIFF, BMP and WebP pictures."""
 
-import ctypes
 import io
-from contextlib import suppress
-from functools import cache
 from importlib import import_module
-from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -16,14 +12,6 @@ from covidnets.imaging.canvas import Grey
 from covidnets.imaging.formats import Format
 from covidnets.imaging.slices import Slice, Values, is_eight_bit, is_hounsfield, lung_window
 
-_PLUGINS = {
-    Format.PNG: "Png",
-    Format.JPEG: "Jpeg",
-    Format.TIFF: "Tiff",
-    Format.BMP: "Bmp",
-    Format.WEBP: "WebP",
-}
-_NEW_SUBFILE_TYPE, _THUMBNAIL = 254, 1
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 _MIN_CHROMA = 24
 
@@ -34,12 +22,14 @@ _AMBIGUOUS = (
 
 
 def read_picture(data: bytes, kind: Format) -> Slice:
-    picture = open_picture(io.BytesIO(data), kind)
     if kind is Format.TIFF:
-        pages = list_pages(picture)
+        from covidnets.imaging.tiff import open_tiff
+
+        tiff, pages = open_tiff(io.BytesIO(data))
         limits.check_single(len(pages))
-        picture.seek(pages[0])
-    elif kind is Format.JPEG:
+        return _to_slice(tiff)
+    picture = _open(data, kind)
+    if kind is Format.JPEG:
         # Each scan of a progressive file is one more pass over all pixels.
         if "progressive" in picture.info and data.count(b"\xff\xda") > limits.MAX_JPEG_SCANS:
             raise BadInputError(f"more than the limit of {limits.MAX_JPEG_SCANS} JPEG scans")
@@ -47,60 +37,33 @@ def read_picture(data: bytes, kind: Format) -> Slice:
         raise BadInputError("the picture is an animation: save each slice as a file of its own")
     if kind is Format.PNG:
         picture.verify()  # Decoding alone does not look at the checksums.
-        picture = open_picture(io.BytesIO(data), kind)
+        picture = _open(data, kind)
     return _to_slice(picture)
 
 
-def open_picture(stream: IO[bytes], kind: Format) -> Image.Image:
-    # Left to itself, Pillow would import all of its plugins to find TIFF or WebP.
-    import_module(f"PIL.{_PLUGINS[kind]}ImagePlugin")
-    if kind is Format.TIFF:
-        _silence_libtiff()
-    factory, _ = Image.OPEN[kind.name]
-    picture = factory(stream, "")
-    limits.check_pixels(picture.height, picture.width)
-    return picture
-
-
-def list_pages(tiff: Image.Image) -> list[int]:
-    """The pages of a TIFF file, without its thumbnails."""
-    pages = []
-    with suppress(EOFError):
-        for page in range(limits.MAX_FRAMES + 1):
-            tiff.seek(page)
-            limits.check_frames(page + 1)
-            limits.check_pixels(tiff.height, tiff.width)
-            if not _tiff_tag(tiff, _NEW_SUBFILE_TYPE, 0) & _THUMBNAIL:
-                pages.append(page)
-    return pages or [0]
-
-
-def load_upright(picture: Image.Image) -> Image.Image:
-    """Decode the current page, with zero as black and its EXIF rotation applied."""
-    # Pillow inverts only pages of up to 8 bits itself.
-    inverted = picture.mode.startswith("I;16") and (
-        _tiff_tag(picture, _PHOTOMETRIC, 1) == _WHITE_IS_ZERO
-    )
+def _load_upright(picture: Image.Image) -> Image.Image:
+    """Decode a picture, with zero as black and its EXIF rotation applied."""
+    # Pillow inverts only TIFF pages of up to 8 bits itself.
+    photometric = getattr(picture, "tag_v2", {}).get(_PHOTOMETRIC)
+    inverted = picture.mode.startswith("I;16") and photometric == _WHITE_IS_ZERO
     ImageOps.exif_transpose(picture, in_place=True)
     return Image.fromarray(~np.asarray(picture)) if inverted else picture
 
 
-def _tiff_tag(picture: Image.Image, tag: int, default: int) -> int:
-    return int(getattr(picture, "tag_v2", {}).get(tag, default))
-
-
-@cache
-def _silence_libtiff() -> None:
-    """libtiff prints its errors straight to stderr, and Pillow has no switch for that."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+def _open(data: bytes, kind: Format) -> Image.Image:
+    # Image.open would import all of Pillow's plugins to find WebP, and apply limits of its own.
+    import_module(f"PIL.{kind.value if kind is Format.WEBP else kind.name.title()}ImagePlugin")
+    factory, _ = Image.OPEN[kind.name]
+    picture = factory(io.BytesIO(data), "")
+    limits.check_pixels(picture.height, picture.width)
+    return picture
 
 
 def _to_slice(picture: Image.Image) -> Slice:
     # Of 16-bit colour, Pillow keeps the upper 8 bits.
     was_deep = any(";16" in str(tile.args) for tile in getattr(picture, "tile", ()))
     was_deep &= picture.format != "BMP"
-    picture = load_upright(picture)
+    picture = _load_upright(picture)
     if picture.mode.startswith(("I", "F")):
         return Slice(_deep_to_grey(np.asarray(picture)))
     grey = np.asarray(picture.convert("L"))

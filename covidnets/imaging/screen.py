@@ -40,7 +40,7 @@ class ScreenLimits:
     """The lowest value of each measure that passes, and the highest sum of shortfalls."""
 
     greyness: float = 0.8
-    contrast: float = 20.0
+    contrast: float = 42.0
     lung: float = 0.02
     breadth: float = 0.82
     brightness: float = 85.0
@@ -54,10 +54,10 @@ class ScreenLimits:
     spine: float = 0.8
     flanks: float = 0.57
     balance: float = -0.05  # One lung may be missing, or hold no air.
-    roundness: float = 0.6
+    roundness: float = 0.5
     vessels: float = 0.0045
     vessel_sign: float = 0.55
-    shortfall: float = 2.5
+    shortfall: float = 2.1
 
 
 _NO_LUNG = "no lung found: not a chest CT slice, or one above or below the lungs"
@@ -67,14 +67,14 @@ _NOT_CHEST = "does not look like an axial slice of the chest"
 # For each measure, the value from which a slice is ordinary, and the reason given below its limit.
 _RULES = {
     "greyness": (0.97, "a colour picture, not a CT slice"),
-    "contrast": (100.0, "a blank or nearly blank image"),
+    "contrast": (90.0, "a blank image, or one without the contrast of lung"),
     "lung": (0.05, _NO_LUNG),
+    "breadth": (1.05, _NOT_CHEST),
     "brightness": (190.0, _NOT_CT),
     "highlights": (0.6, _NOT_CT),
     "evenness": (0.8, _NOT_CT),
     "smoothness": (0.945, _NOT_CT),
     "pleura": (0.6, _NOT_CT),
-    "breadth": (1.05, _NOT_CHEST),
     "enclosure": (0.95, _NOT_CHEST),
     "wholeness": (0.95, _NOT_CHEST),
     "mediastinum": (0.85, _NOT_CHEST),

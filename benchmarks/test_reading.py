@@ -1,0 +1,187 @@
+"""Reading and preparing slices: against a plain pipeline, and as studies grow."""
+
+import gzip
+import io
+import json
+import struct
+import subprocess
+import sys
+import time
+import zipfile
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+from scipy import ndimage
+
+from covidnets.imaging.canvas import PADDING, CanvasSize
+from covidnets.imaging.prepare import prepare
+from covidnets.imaging.reading import read_slice
+from covidnets.imaging.slices import lung_window
+from tests import scans
+
+SIZE = CanvasSize()
+STORAGE = {"uncompressed": "explicit", "jpeg-lossless": "jpeg-lossless"}
+
+
+def with_covidnets(data):
+    return prepare(read_slice(data), SIZE).canvas
+
+
+def with_pydicom_and_scipy(data):
+    """The usual recipe: threshold, drop the air that touches the border, crop, window, zoom."""
+    dataset = pydicom.dcmread(io.BytesIO(data))
+    hounsfield = dataset.pixel_array.astype(np.float32) * float(dataset.RescaleSlope)
+    hounsfield += float(dataset.RescaleIntercept)
+    labels, _ = ndimage.label(hounsfield < -320)
+    sizes = np.bincount(labels.ravel())
+    sizes[np.r_[0, labels[0], labels[-1], labels[:, 0], labels[:, -1]]] = 0
+    (box,) = ndimage.find_objects((sizes > 500)[labels].view(np.uint8))
+    crop = hounsfield[tuple(slice(max(0, side.start - 12), side.stop + 12) for side in box)]
+    grey = np.clip((crop + 1400) * (255 / 1600), 0, 255)
+    grey = ndimage.zoom(grey, min(SIZE.height / len(grey), SIZE.width / grey.shape[1]), order=1)
+    canvas = np.full((SIZE.height, SIZE.width), PADDING, np.uint8)
+    top, left = (np.array(canvas.shape) - grey.shape) // 2
+    canvas[top : top + grey.shape[0], left : left + grey.shape[1]] = grey
+    return canvas
+
+
+PIPELINES = {"covidnets": with_covidnets, "pydicom+scipy": with_pydicom_and_scipy}
+
+
+@pytest.fixture(params=STORAGE)
+def data(request):
+    syntax = scans.LOSSLESS_SYNTAXES[STORAGE[request.param]]
+    return scans.dicom_bytes(scans.ct_dataset(scans.chest(1), syntax=syntax, BitsStored=12))
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_read_and_prepare(benchmark, request, data, pipeline):
+    benchmark.group = f"read and prepare, {request.node.callspec.params['data']}"
+    canvas = benchmark.pedantic(PIPELINES[pipeline], [data], rounds=100, warmup_rounds=3)
+    assert np.corrcoef(canvas.ravel(), with_covidnets(data).ravel())[0, 1] > 0.8
+
+
+def test_half_the_time_of_the_plain_pipeline(benchmark, data):
+    seconds = {name: [] for name in PIPELINES}
+
+    def race():
+        for name, pipeline in PIPELINES.items():
+            start = time.perf_counter()
+            pipeline(data)
+            seconds[name].append(time.perf_counter() - start)
+
+    benchmark.group = "read and prepare, both pipelines in turn"
+    benchmark.pedantic(race, rounds=60)
+    ours, theirs = map(min, seconds.values())
+    benchmark.extra_info["ratio"] = ours / theirs
+    assert ours <= theirs / 2
+
+
+def repeated(items, count):
+    return islice(cycle(items), count)
+
+
+def write_folder(path, count):
+    path.mkdir()
+    files = [scans.dicom_bytes(scans.ct_dataset(each)) for each in scans.chests(3)]
+    for index, data in enumerate(repeated(files, count)):
+        (path / f"IM{index}").write_bytes(data)
+
+
+def write_zip(path, count):
+    files = [scans.dicom_bytes(scans.ct_dataset(each)) for each in scans.chests(3)]
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+        for index, data in enumerate(repeated(files, count)):
+            archive.writestr(f"IM{index}", data)
+
+
+def stream_enhanced(file, count):
+    dataset = scans.enhanced_dataset([np.zeros((1, 1))] * count, Rows=512, Columns=512)
+    del dataset.PixelData
+    frames = [(each + 1024).tobytes() for each in scans.chests(3)]
+    file.write(scans.dicom_bytes(dataset))
+    file.write(b"\xe0\x7f\x10\x00OW\0\0" + struct.pack("<I", count * len(frames[0])))
+    file.writelines(repeated(frames, count))
+
+
+def write_enhanced(path, count):
+    with path.open("wb") as file:
+        stream_enhanced(file, count)
+
+
+def write_zipped_enhanced(path, count):
+    with (
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive,
+        archive.open("frames.dcm", "w") as file,
+    ):
+        stream_enhanced(file, count)
+
+
+def write_nifti(path, count, axes="LPS"):
+    image = scans.nifti_image(scans.chests(1), axes=axes)
+    shape = [count if axis == "S" else 512 for axis in axes]
+    image.header.set_data_shape(shape)
+    image.header.set_data_offset(352)
+    voxels = np.broadcast_to(image.dataobj, shape)
+    with gzip.open(path, "wb", compresslevel=0) as file:
+        file.write(image.header.binaryblock + bytes(4))
+        file.writelines(voxels[..., plane].tobytes("F") for plane in range(shape[2]))
+
+
+def write_tiff(path, count):
+    pages = np.broadcast_to(lung_window(scans.chest()), (count, 512, 512))
+    path.write_bytes(
+        imagecodecs.tiff_encode(pages, compression="packbits", photometric="minisblack")
+    )
+
+
+# Deflate level 0 takes the readers' compressed paths, without minutes of packing first.
+CONTAINERS = {
+    "folder": write_folder,
+    "zip": write_zip,
+    "enhanced": write_enhanced,
+    "enhanced-in-zip": write_zipped_enhanced,
+    "nifti": write_nifti,
+    "nifti-sagittal": lambda path, count: write_nifti(path, count, "PSL"),
+    "tiff": write_tiff,
+}
+
+SPLIT = """
+import json, pathlib, re, sys, time
+import nibabel, pydicom  # Their import time would flatter the smaller study.
+from covidnets.client.sources import find_sources
+from covidnets.imaging.reading import read_slice
+
+start = time.process_time()
+sources = []
+for source in find_sources([pathlib.Path(sys.argv[1])]):
+    source.read()
+    sources.append(source)
+assert read_slice(sources[len(sources) // 2].read()).grey.shape == (512, 512)
+peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+seconds = time.process_time() - start
+print(json.dumps({"slices": len(sources), "cpu_seconds": seconds, "peak_mb": int(peak) / 1000}))
+"""
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_splitting_grows_linearly_in_bounded_memory(benchmark, tmp_path, container):
+    def split(count):
+        return json.loads(subprocess.check_output([sys.executable, "-c", SPLIT, paths[count]]))
+
+    benchmark.group = "split 3,000 slices"
+    with TemporaryDirectory(dir=tmp_path) as folder:  # pytest would keep these gigabytes.
+        paths = {count: Path(folder, f"study-{count}") for count in (300, 3000)}
+        for count, path in paths.items():
+            CONTAINERS[container](path, count)
+        small, large = split(300), benchmark.pedantic(split, [3000])
+    benchmark.extra_info.update(small=small, large=large)
+    assert (small["slices"], large["slices"]) == (300, 3000)
+    assert large["cpu_seconds"] < 15 * small["cpu_seconds"]
+    # The client has 300 MB in all, and needs some for gRPC, slices in flight and reports.
+    assert large["peak_mb"] < 200

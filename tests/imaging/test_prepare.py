@@ -1,0 +1,135 @@
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covidnets.errors import SkippedError
+from covidnets.imaging.canvas import Box, CanvasSize, fit
+from covidnets.imaging.phantom import draw_phantom
+from covidnets.imaging.prepare import prepare
+from covidnets.imaging.reading import Slice, read_slice
+from covidnets.imaging.screen import ScreenLimits, screen
+from covidnets.imaging.slices import lung_window
+from tests.scans import chest
+
+SIZE = CanvasSize()
+HU = chest()
+GREY = lung_window(HU)
+ROW, COLUMN = np.indices(HU.shape)
+# Air with body on both sides of it, above the table.
+BODY = (np.cumsum(HU > -200, axis=1) > 0) & (np.cumsum(HU[:, ::-1] > -200, axis=1) > 0)[:, ::-1]
+LUNGS = BODY & (HU < -700) & (abs(ROW - 256) < 130)
+
+
+def edges(box):
+    return np.array([box.top, box.left, box.top + box.height, box.left + box.width])
+
+
+def crop_of(grey):
+    return prepare(Slice(grey), SIZE).crop
+
+
+def test_the_phantom_is_seeded():
+    assert (draw_phantom().shape, draw_phantom().dtype) == ((512, 512), np.uint8)
+    np.testing.assert_array_equal(draw_phantom(), GREY)
+    assert (draw_phantom(1) != GREY).any()
+
+
+def test_the_crop_holds_the_lungs_with_a_small_margin():
+    prepared = prepare(Slice(GREY), SIZE)
+    rows, columns = np.nonzero(LUNGS)
+    lungs = [rows.min(), columns.min(), rows.max(), columns.max()]
+    margins = (edges(prepared.crop) - lungs) * [-1, -1, 1, 1]
+    assert 5 <= margins.min() <= margins.max() <= 24
+    canvas, box = fit(GREY[prepared.crop.region], SIZE)
+    np.testing.assert_array_equal(prepared.canvas, canvas)
+    assert prepared.box == box
+
+
+@pytest.mark.parametrize(
+    ("airless", "value"),
+    [(ROW > 250, 30), (ROW < 240, 30), (COLUMN > 256, 30), (COLUMN < 256, 30), (ROW > 0, -380)],
+    ids=["back", "front", "left", "right", "ground-glass"],
+)
+def test_consolidated_lung_stays_in_the_crop(airless, value):
+    crop = crop_of(lung_window(np.where(BODY & (HU < -400) & airless, value, HU)))
+    assert LUNGS[crop.region].sum() > 0.95 * LUNGS.sum()
+    assert crop.height * crop.width < 0.45 * HU.size
+
+
+@pytest.mark.parametrize("margin", [0, 117, 255])
+def test_margins_round_the_slice_do_not_move_the_crop(margin):
+    crop = crop_of(np.pad(GREY, ((40, 70), (150, 90)), constant_values=margin))
+    assert np.abs(edges(crop) - [40, 150, 40, 150] - edges(crop_of(GREY))).max() <= 8
+
+
+def test_arms_and_the_scan_circle_do_not_move_the_crop():
+    arms = (abs(COLUMN - 256) - 235) ** 2 + (ROW - 120) ** 2 < 45**2
+    grey = np.where(arms, 225, GREY)
+    grey[np.hypot(ROW - 256, COLUMN - 256) > 256] = 0
+    assert np.abs(edges(crop_of(grey)) - edges(crop_of(GREY))).max() <= 6
+
+
+@pytest.mark.parametrize("trim", [-10, 0, 20])
+def test_a_cropped_slice_is_left_whole(trim):
+    top, left, bottom, right = edges(crop_of(GREY)) + trim * np.array([1, 1, -1, -1])
+    grey = GREY[top:bottom, left:right]
+    assert crop_of(grey) == Box(0, 0, *grey.shape)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    shape=st.tuples(*[st.integers(1, 5) | st.integers(1, 700)] * 2),
+    cell=st.integers(1, 90),
+    levels=st.integers(1, 4),
+    seed=st.integers(0, 1000),
+)
+def test_any_picture_is_prepared(shape, cell, levels, seed):
+    cells = np.random.default_rng(seed).integers(0, levels, [side // cell + 1 for side in shape])
+    grey = (cells * 85).astype(np.uint8).repeat(cell, 0).repeat(cell, 1)[: shape[0], : shape[1]]
+    prepared = prepare(Slice(grey), CanvasSize(32, 48))
+    assert prepared.canvas.shape == (32, 48)
+    assert grey[prepared.crop.region].shape == (prepared.crop.height, prepared.crop.width)
+    assert np.isfinite(list(vars(prepared.measures).values())).all()
+
+
+def passes(prepared):
+    try:
+        screen(prepared.measures, ScreenLimits())
+    except SkippedError:
+        return False
+    return True
+
+
+def test_training_slices_stay_whole_and_pass_the_screen(real_data):
+    with (real_data / "sars-cov-2-ct-split.csv").open() as file:
+        folders = [row["folder"] for row in csv.DictReader(file) if row["split"] == "train"]
+    paths = [
+        path for name in folders for path in sorted((real_data / "sars-cov-2-ct" / name).iterdir())
+    ]
+    whole, passed = [], []
+    for path in paths[::5]:
+        slice = read_slice(path.read_bytes())
+        prepared = prepare(slice, SIZE)
+        whole.append(prepared.crop == Box(0, 0, *slice.grey.shape))
+        passed.append(passes(prepared))
+    assert np.mean(whole) > 0.99
+    assert np.mean(passed) > 0.99
+
+
+@pytest.mark.parametrize("series", ["covid", "normal", "pneumonia"])
+def test_real_series_pass_along_the_lungs_and_not_beyond(real_data, series):
+    paths = (real_data / "dicom" / "covid-ct-md" / series).iterdir()
+    slices = sorted((read_slice(path.read_bytes()) for path in paths), key=lambda s: s.position)
+    prepared = [prepare(each, SIZE) for each in slices]
+    passed = np.flatnonzero([passes(each) for each in prepared])
+    assert len(passed) == np.ptp(passed) + 1 > 0.65 * len(slices)
+    assert passed[-1] < len(slices) - 1  # Each series goes on into the neck.
+    assert all(1 < prepared[at].crop.width / prepared[at].crop.height < 2.5 for at in passed)
+
+
+def test_other_scanners_pass(real_data):
+    paths = [*real_data.glob("dicom/lung-pet-ct-dx/*/*"), *real_data.glob("dicom/*/*-axial.dcm")]
+    assert [passes(prepare(read_slice(path.read_bytes()), SIZE)) for path in paths] == [True] * 4
