@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import sysconfig
+import zlib
 from pathlib import Path
 from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
@@ -32,7 +33,7 @@ def unavailable() -> str | None:
     # Triton compiles its launcher as a Python extension.
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "the triton package needs a C compiler (apt install gcc)"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "the triton package needs Python's headers (apt install python3-dev)"
     return None
 
@@ -78,7 +79,7 @@ def _read(path: Path) -> "Plan":
     try:
         with ZipFile(path) as archive:
             label, graph = archive.read("label").decode(), archive.read("model.onnx")
-    except (BadZipFile, KeyError, ValueError, EOFError) as error:
+    except (BadZipFile, KeyError, ValueError, EOFError, zlib.error) as error:
         raise EngineError(f"{path} is not a whole fused-gpu engine ({error})") from error
     if label != _label():
         raise EngineError(f"{path} was built for {label}, and this is {_label()}")

@@ -68,12 +68,9 @@ def convolve(
     centre = source_pixel(source, target, pixel, 2 if POOL else STRIDE)
     y = pixel // target.width % target.height * STRIDE
     x = pixel % target.width * STRIDE
-    # Unless it knows that the loop runs, ptxas may wait for each of Hopper's products in turn.
-    steps = tl.cdiv(source.channels, BLOCK_K) * SIZE * SIZE
-    tl.assume(steps > 0)
     # One flat loop, since only an innermost loop is pipelined. Taps change fastest: they read
     # nearly the same memory.
-    for index in range(steps):
+    for index in range(tl.cdiv(source.channels, BLOCK_K) * SIZE * SIZE):
         tap = index % (SIZE * SIZE)
         down, across = tap // SIZE - SIZE // 2, tap % SIZE - SIZE // 2
         channel = index // (SIZE * SIZE) * BLOCK_K + tl.arange(0, BLOCK_K)
@@ -82,7 +79,8 @@ def convolve(
         if SIZE > 1:
             inside &= within(y + down, source.height) & within(x + across, source.width)
         mask = inside[:, None] & present[None, :]
-        pointers = pixels_at(source, centre, channel) + (down * source.width + across) * source.pitch
+        pointers = pixels_at(source, centre, channel)
+        pointers += (down * source.width + across) * source.pitch
         values = activated(tl.load(pointers, mask=mask, other=0.0), norm, channel, present)
         if POOL:
             values = values.to(tl.float32)

@@ -104,7 +104,9 @@ def bottleneck(
     live = pixel < count
     inner = tl.arange(0, MIDDLE)
     total = tl.zeros((BLOCK_M, MIDDLE), tl.float32)
-    total = convolve(total, source, None, layer, target, pixel, live, inner, 3, STRIDE, False, BLOCK_K)
+    total = convolve(
+        total, source, None, layer, target, pixel, live, inner, 3, STRIDE, False, BLOCK_K
+    )
     middle = relu(biased(total, layer, inner)).to(tl.float16)
 
     if projection is not None:
@@ -114,7 +116,8 @@ def bottleneck(
     if reduction is not None:
         narrow = tl.arange(0, REDUCED)
         following = tl.zeros((BLOCK_M, REDUCED), tl.float32)
-    # Naming the stages prefetches the shortcut too, and not only what the products read.
+    # Naming the stages prefetches the shortcut too. OUT is a constant because, if this loop might
+    # not run, ptxas waits for each of Hopper's asynchronous products in turn.
     for first in tl.range(0, OUT, BLOCK_N, num_stages=STAGES):
         output = first + tl.arange(0, BLOCK_N)
         wide = tl.dot(middle, tl.load(weights_at(expansion, inner, output)))

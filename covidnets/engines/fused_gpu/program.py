@@ -38,8 +38,9 @@ class Call:
     grid: tuple[int, ...]
     arguments: dict[str, Any]
 
-    def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments)
+    def __call__(self) -> Any:
+        """Queue the kernel, and return what Triton compiled it to."""
+        return self.kernel[self.grid](**self.arguments)
 
 
 class Program:

@@ -1,0 +1,65 @@
+"""The GPU benchmarks and the tuner, as far as they go without a GPU."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu import costs, sides, tables, tune
+from covidnets.engines.fused_gpu.tiles import SETTINGS, Tile, shipped_tiles
+from tests.gpu import rehearsal
+
+
+def test_the_pytorch_peer_computes_the_network(pretend_gpu, monkeypatch):
+    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)
+    member = rehearsal.tiny_member()
+    tensors = member.tensors(5)
+    sides.pytorch(member, 5, None)(*tensors)
+    np.testing.assert_allclose(tensors[1], member.reference.outputs.logits, atol=0.005)
+
+
+def test_costs_count_what_a_launch_cannot_avoid(pretend_gpu):
+    pytest.importorskip("triton")
+    program = rehearsal.tiny_member().program()
+    bottleneck, pixels = program.launches[2], 4 * 5
+    weights = 9 * 32 * 32 + 2 * 32 * 128
+    assert costs.multiply_adds(program, bottleneck) == pixels * weights
+    assert costs.bytes_moved(program, bottleneck, 3) == 2 * (3 * pixels * (32 + 32 + 128) + weights)
+
+
+def test_each_side_is_compared_at_its_best_batch():
+    times = {"fused-gpu": {1: 0.0004, 64: 0.002}, "a": {1: 0.001, 32: 0.004}, "b": {64: 0.005}}
+    results = [
+        {"table": "race", "gpu": "G", "side": side, "batch": batch, "seconds": seconds}
+        for side, own in times.items()
+        for batch, seconds in own.items()
+    ]
+    assert tables.render(results)[-5:] == [
+        "| fused-gpu | 32,000 | 64 | 0.400 |",
+        "| a | 8,000 | 32 | 1.000 |",
+        "| b | 12,800 | 64 | not run |",
+        "fused-gpu has 2.50x the throughput of the fastest peer run, b",
+        "fused-gpu has 2.50x the batch-1 speed of the fastest peer run, a",
+    ]
+
+
+def test_the_search_reaches_a_distant_best_from_every_shipped_tile():
+    goal = Tile(256, 32, 128, 8, 5, 168)
+
+    def cost(tile):
+        return 1 + sum(abs(np.log2(a / b)) for a, b in zip(tile, goal, strict=True))
+
+    for regimes in json.loads(SETTINGS.read_text()).values():
+        for tile in (tile for tiles in regimes.values() for tile in tiles.values()):
+            assert tune.climb(Tile(*tile), cost)[0] == goal
+
+
+def test_tuning_adds_this_gpus_tiles_and_keeps_the_others(interpreter, tmp_path):
+    path = shutil.copy(SETTINGS, tmp_path / "tiles.json")
+    interpreter(rehearsal.tune_tiny, path)
+    for batch in (1, 32):
+        tile = shipped_tiles("sm_89", path)("1x1", "1x1 4x5 32-32", batch)
+        assert (tile.pixels, tile.stages) == (32, 3)
+    before, after = (json.loads(file.read_text()) | {"sm_89": None} for file in (SETTINGS, path))
+    assert after == before
