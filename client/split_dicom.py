@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 
-from pydicom.dataelem import RawDataElement
 from pydicom.dataset import FileMetaDataset
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_file_meta_info
+from pydicom.uid import UID
 
 from covidnets.client.containers import File, Shelf, open_seekable, spool
 from covidnets.imaging.dicom_file import (
     ITEM,
-    NUMBER_OF_FRAMES,
     PER_FRAME_GROUPS,
     PIXEL_DATA,
     SEQUENCE_END,
@@ -46,21 +45,17 @@ def open_slices(file: File, shelf: Shelf) -> Iterator[Callable[[int], bytes]]:
 
 def _header_of_one_frame(dicom: DicomFile) -> bytes:
     """The file's own header, byte for byte, except that it counts one frame."""
-    meta = FileMetaDataset(dicom.meta)
-    meta.TransferSyntaxUID = dicom.syntax
+    meta = FileMetaDataset({element.tag: element for element in dicom.meta.values()})
+    meta.TransferSyntaxUID = UID(dicom.syntax)
     meta.FileMetaInformationGroupLength = 0  # pydicom fills it in.
     start = DicomBytesIO()
     write_file_meta_info(start, meta, enforce_standard=False)
 
-    count = dicom.dataset.get_item(NUMBER_OF_FRAMES)
-    value_at = count.value_tell if isinstance(count, RawDataElement) else count.file_tell
-    assert value_at is not None
     dicom.index()
     body = bytearray(read_exactly(dicom.stream, dicom.start, dicom.end - dicom.start))
-    at = value_at - dicom.start
-    length_bytes = body[at - (4 if dicom.implicit else 2) : at]
-    length = int.from_bytes(length_bytes, "little" if dicom.little else "big")
-    body[at : at + length] = b"1".ljust(length)
+    if count := dicom.elements.raw("NumberOfFrames"):
+        at = count.value_tell - dicom.start
+        body[at : at + count.length] = b"1".ljust(count.length)
     return bytes(128) + b"DICM" + start.getvalue() + body
 
 

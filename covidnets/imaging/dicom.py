@@ -3,25 +3,20 @@
 import io
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import IO
 
 import numpy as np
 from pydicom import uid
-from pydicom.dataset import Dataset
-from pydicom.multival import MultiValue
 
 from covidnets.errors import BadInputError, SkippedError
 from covidnets.imaging import limits
+from covidnets.imaging.canvas import Grey
+from covidnets.imaging.dicom_elements import Elements
 from covidnets.imaging.dicom_file import DicomFile
-from covidnets.imaging.dicom_pixels import stored_values
-from covidnets.imaging.slices import (
-    Plane,
-    Slice,
-    Values,
-    Vector,
-    is_hounsfield,
-    lung_window,
-)
+from covidnets.imaging.dicom_pixels import stored_words
+from covidnets.imaging.slices import Plane, Slice, Values, Vector, is_hounsfield, lung_window
 
 _SCREEN_CAPTURE = "a screen capture, such as a dose report"
 _NOT_SLICES = {
@@ -32,40 +27,59 @@ _NOT_SLICES = {
 # What multi-energy scanners measure besides Hounsfield units.
 _OTHER_UNITS = ("MGML", "Z_EFF", "ED", "EDW", "PCT")
 _AXIAL = np.array([1.0, 0, 0, 0, 1, 0])
+_AIR = lung_window(np.array([-np.inf]))[0]
+_RESCALE = "PixelValueTransformationSequence"
 
 
-class _Attributes:
+class _Frame:
     """One frame's attributes, whether in its own functional group, the shared one or on top."""
 
     def __init__(self, file: DicomFile) -> None:
-        self._top = file.dataset
-        self._groups = [file.group(0), *(self._top.get("SharedFunctionalGroupsSequence") or [])[:1]]
+        self._top = file.elements
+        groups = file.group(0), self._top.item("SharedFunctionalGroupsSequence")
+        self._groups = [group for group in groups if group]
 
-    def get(self, macro: str, keyword: str) -> Any:
-        items = (group[macro][0] for group in self._groups if group.get(macro))
-        values = (dataset.get(keyword) for dataset in (*items, self._top))
-        return next((value for value in values if value is not None and value != ""), None)
+    def text(self, macro: str, keyword: str) -> str:
+        return self._holder(macro, keyword).text(keyword)
 
     def numbers(self, macro: str, keyword: str, count: int) -> Vector | None:
-        value = self.get(macro, keyword)
-        if value is None:
-            return None
-        numbers = np.array(value, np.float64, ndmin=1)
-        if numbers.shape != (count,) or not np.isfinite(numbers).all():
-            raise BadInputError(f"the DICOM attribute {keyword} is invalid")
-        return numbers
+        return self._holder(macro, keyword).numbers(keyword, count)
+
+    def _holder(self, macro: str, keyword: str) -> Elements:
+        items = (group.item(macro) for group in self._groups)
+        return next((item for item in items if item.raw(keyword)), self._top)
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """How words of pixel data become Hounsfield units."""
+
+    unused_bits: int  # These upper bits may hold an overlay, or lack the sign.
+    slope: float
+    intercept: float
+
+    def stored(self, words: Values) -> Values:
+        return (words << self.unused_bits) >> self.unused_bits
+
+    def hounsfield(self, words: Values) -> Values:
+        return self.stored(words) * self.slope + self.intercept
 
 
 def read_dicom(data: bytes) -> Slice:
     file = DicomFile(io.BytesIO(data), _unpack_in_memory)
     limits.check_single(file.frame_count)
-    _require_slice(file.dataset.get("ImageType"))
+    _require_slice(file.elements.text("ImageType"))
     file.index()
-    attributes = _Attributes(file)
-    _require_slice(attributes.get("CTImageFrameTypeSequence", "FrameType"))
-    plane = _plane(attributes)
-    series = str(file.dataset.get("SeriesInstanceUID") or "")[:128]
-    return plane.show(lung_window(_hounsfield(file, attributes)), series or None)
+    frame = _Frame(file)
+    _require_slice(frame.text("CTImageFrameTypeSequence", "FrameType"))
+    if frame.text(_RESCALE, "RescaleType") in _OTHER_UNITS:
+        raise SkippedError("a multi-energy map that is not in Hounsfield units")
+    plane = _plane(frame)
+    words = stored_words(file)
+    scale = _scale(words, file, frame)
+    grey = _window(words, scale)
+    _clear_padding(grey, words, scale, file.elements)
+    return plane.show(grey, file.elements.text("SeriesInstanceUID")[:128] or None)
 
 
 def _unpack_in_memory(chunks: Iterator[bytes]) -> IO[bytes]:
@@ -77,75 +91,83 @@ def _unpack_in_memory(chunks: Iterator[bytes]) -> IO[bytes]:
     return stream
 
 
-def _require_slice(image_type: MultiValue[str] | str | None) -> None:
-    words = " ".join(image_type) if isinstance(image_type, MultiValue) else str(image_type)
+def _require_slice(image_type: str) -> None:
     for pattern, reason in _NOT_SLICES.items():
-        if re.search(pattern, words.upper()):
+        if image_type and re.search(pattern, image_type.upper()):
             raise SkippedError(reason)
 
 
-def _plane(attributes: _Attributes) -> Plane:
-    cosines = attributes.numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
+def _plane(frame: _Frame) -> Plane:
+    cosines = frame.numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
     cosines = _AXIAL if cosines is None else cosines
-    spacing = attributes.numbers("PixelMeasuresSequence", "PixelSpacing", 2)
+    spacing = frame.numbers("PixelMeasuresSequence", "PixelSpacing", 2)
     if spacing is None:
-        spacing = attributes.numbers("PixelMeasuresSequence", "PixelAspectRatio", 2)
+        spacing = frame.numbers("PixelMeasuresSequence", "PixelAspectRatio", 2)
     between_rows, between_columns = (1, 1) if spacing is None else np.abs(spacing)
-    origin = attributes.numbers("PlanePositionSequence", "ImagePositionPatient", 3)
+    origin = frame.numbers("PlanePositionSequence", "ImagePositionPatient", 3)
     return Plane(cosines[:3] * between_columns, cosines[3:] * between_rows, origin)
 
 
-def _hounsfield(file: DicomFile, attributes: _Attributes) -> Values:
-    macro = "PixelValueTransformationSequence"
-    if attributes.get(macro, "RescaleType") in _OTHER_UNITS:
-        raise SkippedError("a multi-energy map that is not in Hounsfield units")
-    slope = attributes.numbers(macro, "RescaleSlope", 1)
-    intercept = attributes.numbers(macro, "RescaleIntercept", 1)
-    if slope is not None and not slope[0]:
+def _scale(words: Values, file: DicomFile, frame: _Frame) -> _Scale:
+    slope = frame.numbers(_RESCALE, "RescaleSlope", 1)
+    intercept = frame.numbers(_RESCALE, "RescaleIntercept", 1)
+    bits = min(file.elements.word("BitsStored") or file.bits, file.bits)
+    scale = _Scale(
+        file.bits - bits,
+        1.0 if slope is None else float(slope[0]),
+        0.0 if intercept is None else float(intercept[0]),
+    )
+    if not scale.slope:
         raise BadInputError("the DICOM attribute RescaleSlope is invalid")
-    stored = stored_values(file)
-    padding = _padding(stored, file.dataset)
 
-    def rescale(values: Values) -> Values:
-        values = values.astype(np.float32)
-        values *= 1 if slope is None else float(slope[0])
-        values += 0 if intercept is None else float(intercept[0])
-        if padding is not None:
-            values[padding] = np.nan
-        return values
-
-    hounsfield = rescale(stored)
-    is_capture = "Secondary Capture" in uid.UID(str(file.dataset.get("SOPClassUID"))).name
-    if file.photometric == "MONOCHROME1":
+    readings = [scale]
+    is_capture = file.sop_class.startswith(uid.SecondaryCaptureImageStorage)
+    if file.elements.text("PhotometricInterpretation") == "MONOCHROME1":
         # By the standard this only inverts the display, but some writers invert the values too.
-        white = (1 << file.dataset.BitsStored) - 1 if stored.dtype.kind == "u" else -1
-        readings = [hounsfield, rescale(white - stored.astype(np.float32)), -hounsfield]
+        white = (1 << bits) - 1 if words.dtype.kind == "u" else -1
+        for offset in (white * scale.slope + scale.intercept, -scale.intercept):
+            readings.append(replace(scale, slope=-scale.slope, intercept=offset))
         doubt = "the MONOCHROME1 values are ambiguous: they do not match Hounsfield units"
     elif intercept is None or is_capture:
-        readings = [hounsfield]
         doubt = "the values are ambiguous: the DICOM file has no rescale to Hounsfield units"
     else:
-        return hounsfield
+        return scale
     for reading in readings:
-        if is_hounsfield(reading):
+        if is_hounsfield(reading.hounsfield(words[::2, ::2])):
             return reading
     raise SkippedError(_SCREEN_CAPTURE) if is_capture else BadInputError(doubt)
 
 
-def _padding(stored: Values, dataset: Dataset) -> Values | None:
-    """The pixels outside the scan circle."""
-    ends = []
-    for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit"):
-        # Writers mix up the signed and the unsigned VR, so read the bits as the pixels are read.
-        element = dataset.get_item(keyword)
-        if element is not None and element.value:
-            order = "<" if getattr(element, "is_little_endian", True) else ">"
-            ends.append(np.frombuffer(element.value, f"{order}{stored.dtype.kind}2")[0])
-    if not ends:
-        return None
+def _window(words: Values, scale: _Scale) -> Grey:
+    grey = np.empty(words.shape, np.uint8)
+    # In bands, because the 64-bit numbers on the way would not fit the processor's cache.
+    for top in range(0, len(words), 64):
+        band = np.s_[top : top + 64]
+        if words.itemsize == 2:
+            _table(scale, words.dtype.str).take(
+                words[band].view(np.uint16), None, grey[band], "wrap"
+            )
+        else:
+            grey[band] = lung_window(scale.hounsfield(words[band]))
+    return grey
+
+
+@lru_cache(maxsize=16)
+def _table(scale: _Scale, word: str) -> Grey:
+    """The grey level of every 16-bit word."""
+    return lung_window(scale.hounsfield(np.arange(1 << 16, dtype=np.uint16).view(word)))
+
+
+def _clear_padding(grey: Grey, words: Values, scale: _Scale, elements: Elements) -> None:
+    """Turn the pixels outside the scan circle into air."""
+    # Writers mix up the signed and the unsigned VR, so read the bits as the pixels are read.
+    keywords = ("PixelPaddingValue", "PixelPaddingRangeLimit")
+    values = (elements.word(keyword, signed=words.dtype.kind == "i") for keyword in keywords)
+    ends = [value for value in values if value is not None]
+    if not ends or (lung_window(np.array(ends) * scale.slope + scale.intercept) == _AIR).all():
+        return
+    stored = scale.stored(words)
     matches = (stored >= min(ends)) & (stored <= max(ends))
     # Tissue may hold the same value, so only runs that start at the left or right edge count.
-    from_left = np.logical_and.accumulate(matches, axis=1)
-    from_right = np.logical_and.accumulate(matches[:, ::-1], axis=1)[:, ::-1]
-    padding: Values = from_left | from_right
-    return padding
+    for side in (np.s_[:, :], np.s_[:, ::-1]):
+        grey[side][np.logical_and.accumulate(matches[side], axis=1)] = _AIR

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import IO, BinaryIO, cast
 
 from pydicom import uid
-from pydicom.dataset import Dataset
-from pydicom.filereader import read_dataset, read_preamble, read_sequence_item
+from pydicom.filereader import data_element_generator, read_sequence_item
 
 from covidnets.errors import BadInputError, SkippedError
 from covidnets.imaging import limits
+from covidnets.imaging.dicom_elements import Elements
 from covidnets.imaging.guard import Metered, damaged, read_exactly
 
 MODALITY = 0x00080060
@@ -56,58 +56,59 @@ class DicomFile:
 
     def __init__(self, stream: IO[bytes], unpack: Callable[[Iterator[bytes]], IO[bytes]]) -> None:
         self.stream = stream
-        self.implicit, self.little = False, True
-        read_preamble(cast(BinaryIO, stream), force=True)
+        if stream.read(132)[128:] != b"DICM":
+            stream.seek(0)
+        self.little = True
+        self._detect_vr()
         self.meta = self._read_before(0x00030000)
-        if self.meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+        sop_class = self.meta.text("MediaStorageSOPClassUID")
+        if sop_class == uid.MediaStorageDirectoryStorage:
             raise SkippedError("a DICOMDIR index, not an image")
-        self.syntax = uid.UID(self.meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian)
+        self.syntax = self.meta.text("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
         if self.syntax == uid.DeflatedExplicitVRLittleEndian:
             self.stream, self.syntax = unpack(_inflate(stream)), uid.ExplicitVRLittleEndian
-        self.implicit = self.syntax == uid.ImplicitVRLittleEndian
         self.little = self.syntax != uid.ExplicitVRBigEndian
+        self._detect_vr()
 
         self.start = self.stream.tell()
-        self.dataset = self._read_before(MODALITY + 1)
-        # Some files misstate their VR encoding, and pydicom has just seen the real one.
-        self.implicit = bool(self.dataset.original_encoding[0])
+        self.elements = self._read_before(MODALITY + 1)
+        self.sop_class = self.elements.text("SOPClassUID") or sop_class
         self._require_ct()
-        self.dataset.update(self._read_before(NUMBER_OF_FRAMES + 1))
-        self.frame_count = max(1, int(self.dataset.get("NumberOfFrames") or 1))
+        self.elements.update(self._read_before(NUMBER_OF_FRAMES + 1))
+        self.frame_count = max(1, int(self.elements.text("NumberOfFrames") or 1))
         limits.check_frames(self.frame_count)
 
         self.end = self.start
-        self.encapsulated = False
+        self.shape, self.bits, self.encapsulated = (0, 0), 0, False
         self._groups: list[Span] = []
         self._frames: list[list[Span]] = []
 
     def index(self) -> None:
         """Read the rest of the header, and note where each frame and its attributes lie."""
-        self.dataset.update(self._read_before(PER_FRAME_GROUPS))
+        self.elements.update(self._read_before(PER_FRAME_GROUPS))
         self.end = self.stream.tell()
         if self._peek_tag() == PER_FRAME_GROUPS:
             self._groups = list(self._walk_groups())
-        self._read_before(PIXEL_DATA)
+        if self._peek_tag() != PIXEL_DATA:
+            self._read_before(PIXEL_DATA)
         if self._peek_tag() != PIXEL_DATA:
             raise BadInputError("the DICOM file has no pixel data, so it is probably truncated")
-        rows, columns = self.dataset.Rows, self.dataset.Columns
+        rows, columns = self.elements.word("Rows") or 0, self.elements.word("Columns") or 0
         limits.check_pixels(rows, columns)
-        if self.dataset.get("SamplesPerPixel", 1) != 1 or "PALETTE" in self.photometric:
+        self.shape, self.bits = (rows, columns), self.elements.word("BitsAllocated") or 0
+        has_palette = "PALETTE" in self.elements.text("PhotometricInterpretation")
+        if has_palette or (self.elements.word("SamplesPerPixel") or 1) > 1:
             raise SkippedError("a colour image, such as a rendering or a dose report")
         length = self._read_length(short=self.implicit)
         self.encapsulated = length == UNDEFINED_LENGTH
         if self.encapsulated:
             self._frames = self._walk_fragments()
             return
-        start, size = self.stream.tell(), rows * columns * self.dataset.BitsAllocated // 8
+        start, size = self.stream.tell(), rows * columns * self.bits // 8
         # With more pixels than the header says, its rows are wrong or it hides further frames.
         if not 0 <= length - size * self.frame_count <= _MAX_SPARE_BYTES:
             raise BadInputError("the DICOM pixel data does not match the size in its header")
         self._frames = [[(start + index * size, size)] for index in range(self.frame_count)]
-
-    @property
-    def photometric(self) -> str:
-        return str(self.dataset.get("PhotometricInterpretation", ""))
 
     def frame_bytes(self, index: int) -> bytes:
         if index >= len(self._frames):
@@ -119,9 +120,9 @@ class DicomFile:
         """The encoded item that holds one frame's own attributes, if the file has such items."""
         return read_exactly(self.stream, *self._groups[index]) if self._groups else b""
 
-    def group(self, index: int) -> Dataset:
+    def group(self, index: int) -> Elements:
         if not self._groups:
-            return Dataset()
+            return Elements()
         self.stream.seek(self._groups[index][0])
         return self._read_item()
 
@@ -137,17 +138,22 @@ class DicomFile:
     def _require_ct(self) -> None:
         if self._peek_tag() is None:
             raise BadInputError("the file is truncated")
-        modality = str(self.dataset.get("Modality") or "").upper()
-        sop_class = self.dataset.get("SOPClassUID") or self.meta.get("MediaStorageSOPClassUID")
+        modality, sop_class = self.elements.text("Modality").upper(), self.sop_class
         if not modality and not sop_class:
             raise damaged("DICOM file")
         if modality in _MODALITIES:
             raise SkippedError(f"{_MODALITIES[modality]}, not a CT slice")
         if modality != "CT" and (modality or sop_class not in _CT_CLASSES):
             raise SkippedError("a DICOM file of another modality than CT")
-        name = uid.UID(str(sop_class)).name
+        name = "" if sop_class in _CT_CLASSES else uid.UID(sop_class).name
         if name.endswith("Storage") and "Image" not in name:
             raise SkippedError("a DICOM report or raw data, not an image")
+
+    def _detect_vr(self) -> None:
+        """Some files misstate whether their VRs are explicit, so look at the next element."""
+        data = self.stream.read(6)
+        self.stream.seek(-len(data), 1)
+        self.implicit = not (data[4:].isalpha() and data[4:].isupper())
 
     @contextmanager
     def _metered(self) -> Iterator[BinaryIO]:
@@ -159,25 +165,25 @@ class DicomFile:
         finally:
             meter.check()  # pydicom replaces some of the exceptions that pass through it.
 
-    def _read_before(self, stop: int) -> Dataset:
+    def _read_before(self, stop: int) -> Elements:
         start = self.stream.tell()
-        if (self._peek_tag() or stop) >= stop:
-            return Dataset()
         with self._metered() as stream:
-            dataset = read_dataset(
+            found = data_element_generator(
                 stream,
                 self.implicit,
                 self.little,
                 stop_when=lambda tag, _vr, _length: int(tag) >= stop,
                 defer_size=_MAX_VALUE_BYTES,
             )
+            elements = Elements.of(found)
         if self.stream.tell() - start > limits.MAX_HEADER_BYTES:
             raise BadInputError(_HEADER_TOO_LARGE)
-        return dataset
+        return elements
 
-    def _read_item(self) -> Dataset:
+    def _read_item(self) -> Elements:
         with self._metered() as stream:
-            return read_sequence_item(stream, self.implicit, self.little, "latin_1") or Dataset()
+            item = read_sequence_item(stream, self.implicit, self.little, "latin_1")
+        return Elements.of(item.values() if item else ())
 
     def _peek_tag(self) -> int | None:
         data = self.stream.read(4)

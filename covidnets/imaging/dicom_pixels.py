@@ -1,4 +1,4 @@
-"""Decoding the stored values of one DICOM frame."""
+"""Decoding the pixel data of one DICOM frame."""
 
 import struct
 
@@ -16,25 +16,21 @@ _START_OF_FRAME = (0xC0, 0xC1, 0xC3, 0xF7)
 _MAX_MARKERS = 1000
 
 
-def stored_values(file: DicomFile) -> Values:
-    dataset = file.dataset
-    shape, bits = (dataset.Rows, dataset.Columns), dataset.BitsAllocated
-    if bits not in (8, 16, 32):
+def stored_words(file: DicomFile) -> Values:
+    shape = file.shape
+    if file.bits not in (8, 16, 32):
         raise BadInputError("the DICOM pixels are not 8, 16 or 32 bits wide")
-    word = np.dtype(f"{'i' if dataset.get('PixelRepresentation') else 'u'}{bits // 8}")
+    word = np.dtype(f"{'i' if file.elements.word('PixelRepresentation') else 'u'}{file.bits // 8}")
     frame = file.frame_bytes(0)
     if file.encapsulated:
         values = _decompress(frame, file.syntax, shape, word)
     else:
         values = np.frombuffer(frame, word.newbyteorder("<" if file.little else ">"))
-    values = values.reshape(shape).astype(word, copy=False)
-    # The unused upper bits may hold an overlay, or lack the sign.
-    unused = bits - (dataset.get("BitsStored") or bits)
-    return (values << unused) >> unused if unused > 0 else values
+    return values.reshape(shape).astype(word, copy=False)
 
 
 def _decompress(
-    frame: bytes, syntax: uid.UID, shape: tuple[int, int], word: np.dtype[np.integer]
+    frame: bytes, syntax: str, shape: tuple[int, int], word: np.dtype[np.integer]
 ) -> Values:
     import imagecodecs
 

@@ -68,9 +68,10 @@ class Metered:
         self._bytes_left, self._reads_left = max_bytes, max_reads
 
     def read(self, size: int = -1) -> bytes:
-        self._bytes_left -= max(size, 0)
+        self._bytes_left -= size
         self._reads_left -= 1
-        self.check()
+        if self._bytes_left < 0 or self._reads_left < 0:  # Spare each element a call.
+            self.check()
         return self._read(size)
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """Finding the body and the lungs in a grey slice of unknown window."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -13,6 +14,7 @@ from covidnets.imaging.masks import (
     edge_share,
     filled,
     grow,
+    histogram,
     largest,
     level,
     opened,
@@ -26,6 +28,7 @@ _GAS = 0.045
 # How much of its outline must lie on tissue for a hollow to count as inside the body.
 _ENCLOSED = 0.6
 _SPECK = 0.002  # of the body's area
+_SMALLEST_BAY = 0.04  # of the body's area
 _WHOLE_LUNG = 0.1  # of the body's area: kept even if the window or bullae make it look like gas
 _FILLS_PICTURE = 0.42  # how much of a picture's edge is tissue once it has been cropped
 _CORNER_AIR = 0.1  # of a cropped picture's area
@@ -64,13 +67,19 @@ def find_anatomy(grey: Grey) -> Anatomy:
 
 def _levels(grey: Grey) -> tuple[float, float]:
     """The grey levels of air and soft tissue, whatever fills the corners round the scan circle."""
-    height, width = grey.shape
-    circle = np.zeros_like(grey)
-    cv2.ellipse(circle, ((width / 2, height / 2), (0.95 * width, 0.95 * height), 0), (1,), -1)
-    circle[height // 2, width // 2] = 1
-    inside = grey[circle.view(bool)]
-    _, bright = cv2.threshold(inside, 0, 1, cv2.THRESH_OTSU)
-    return level(inside, 1 - bright, 0.25), level(inside, bright, 0.6)
+    below = histogram(grey, _scan_circle(*grey.shape))
+    # Otsu's method: split the levels where the two classes lie furthest apart.
+    total, sums = below[-1], below * np.arange(1, 257) - below.cumsum()
+    apart = (sums[-1] * below - sums * total) ** 2 / (below * (total - below) + 1)
+    dark = below[apart.argmax()]
+    air, tissue = below.searchsorted((0.25 * dark, dark + 0.6 * (total - dark))).tolist()
+    return air, tissue
+
+
+@lru_cache(maxsize=4)
+def _scan_circle(height: int, width: int) -> Mask:
+    shape = ((width / 2, height / 2), (0.95 * width, 0.95 * height), 0)
+    return cv2.ellipse(np.zeros((height, width), np.uint8), shape, (1,), cv2.FILLED)
 
 
 def _body_from_edge_to_edge(solid: Mask) -> Mask:
@@ -88,10 +97,12 @@ def _body_from_edge_to_edge(solid: Mask) -> Mask:
 def _body_in_air(solid: Mask) -> Mask:
     # Opening cuts off the table, blankets and cables, which touch the skin but are thin.
     body = largest(opened(largest(solid)))
-    if not body.any():
+    if not area(body):
         return body
     # Where the scan circle or the picture's edge cuts into a lung, it is a bay instead of a hole.
     hull = filled(body, [cv2.convexHull(outlines(body)[0])])
+    if area(hull) < (1 + _SMALLEST_BAY) * area(body):
+        return body
     bays, _ = cv2.findContours(hull - (hull & body), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     inland = cv2.erode(hull, SQUARE, borderValue=(0,))
     bays = [bay for bay in bays if len(bay) > 20]

@@ -38,13 +38,19 @@ def edge_share(mask: Mask, inset: int = 0) -> float:
     """How much of the picture's edge a mask covers."""
     inset = min(inset, min(mask.shape) - 1)
     sides = mask[inset], mask[-1 - inset], mask[:, inset], mask[:, -1 - inset]
-    return float(np.concatenate(sides).mean())
+    edge = np.concatenate(sides)
+    return np.count_nonzero(edge) / len(edge)
+
+
+def histogram(grey: Grey, mask: Mask) -> NDArray[np.float64]:
+    """How many of the masked pixels lie at or below each grey level."""
+    return cv2.calcHist([grey], [0], mask, [256], [0, 256]).cumsum(dtype=np.float64)
 
 
 def level(grey: Grey, mask: Mask, share: float = 0.5) -> float:
     """The grey level below which `share` of the masked pixels lie."""
-    counts = cv2.calcHist([grey], [0], mask, [256], [0, 256]).cumsum()
-    return float(np.searchsorted(counts, share * counts[-1]))
+    counts = histogram(grey, mask)
+    return float(counts.searchsorted(share * counts[-1]))
 
 
 def shrink(grey: Grey, side: int) -> Grey:
@@ -63,10 +69,6 @@ def _resize(grey: Grey, height: float, width: float) -> Grey:
 def largest(mask: Mask) -> Mask:
     """The largest connected part of a mask, with its holes filled."""
     return filled(mask, sorted(outlines(mask), key=cv2.contourArea)[-1:])
-
-
-def without_holes(mask: Mask) -> Mask:
-    return filled(mask, outlines(mask))
 
 
 def outlines(mask: Mask) -> Sequence[Outline]:

@@ -5,26 +5,36 @@ import numpy as np
 
 from covidnets.imaging.canvas import Box, Grey
 from covidnets.imaging.lungs import Anatomy
-from covidnets.imaging.masks import SQUARE, Mask, area, bounds, grow, level, outlines, without_holes
+from covidnets.imaging.masks import (
+    SQUARE,
+    Mask,
+    area,
+    bounds,
+    filled,
+    grow,
+    histogram,
+    level,
+    outlines,
+)
 from covidnets.imaging.screen import Measures
 
 _ROWS, _COLUMNS = 8, 16
 _Y, _X = np.meshgrid(*((np.arange(n) + 0.5) * 2 / n - 1 for n in (_ROWS, _COLUMNS)), indexing="ij")
 _CORNERS = np.abs(_X) ** 2.5 + np.abs(_Y) ** 2.5 > 1.1
 _MIDDLE = slice(6, 10)
-_SIDES = [*range(1, 6), *range(10, 15)]
 
 
 def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures:
     """`view` shows the part `chest` of the anatomy's masks, at a scale of its own."""
     smooth = np.asarray(cv2.GaussianBlur(view, (5, 5), 1))
     darkest, brightest, *_ = cv2.minMaxLoc(smooth)
-    if not anatomy.lungs.any():
+    if not area(anatomy.lungs):
         return Measures(greyness=1 - colour, contrast=brightest - darkest)
 
     size = view.shape[::-1]
     aerated = cv2.resize(anatomy.lungs[chest.region], size)
-    lungs = without_holes(aerated)
+    shapes = outlines(aerated)
+    lungs = filled(aerated, shapes)
     tissue = cv2.resize(anatomy.solid[chest.region], size) & (1 - lungs)
     wall = grow(tissue, -2)
     # Every difference of grey levels is relative to this one, so the window does not matter.
@@ -41,9 +51,11 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     darker = cv2.mean(cv2.subtract(background, view), core)[0]
 
     grid = cv2.resize(aerated * 255, (_COLUMNS, _ROWS), interpolation=cv2.INTER_AREA) / 255
-    profile = grid.mean(axis=0) + 1e-9
+    profile = (grid.sum(axis=0) + 1e-9).tolist()
+    counts = histogram(smooth, wall)
+    low, high = counts.searchsorted((0.2 * counts[-1], 0.8 * counts[-1])).tolist()
     body = bounds(anatomy.body)
-    pieces = sorted(map(cv2.contourArea, outlines(lungs)))
+    pieces = sorted(map(cv2.contourArea, shapes))
     return Measures(
         greyness=1 - colour,
         contrast=min(brightest - darkest, step),
@@ -51,15 +63,15 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
         breadth=body.width / body.height,
         brightness=anatomy.tissue,
         highlights=1 - (brightest - anatomy.tissue) / step,
-        evenness=1 - (level(smooth, wall, 0.8) - level(smooth, wall, 0.2)) / span,
+        evenness=1 - (high - low) / span,
         smoothness=1 - level(slope, wall) / span,
         pleura=level(slope, grow(lungs, 1) - grow(lungs, -1), 0.75) / step,
         enclosure=area(rim & tissue) / max(area(rim), 1),
         wholeness=sum(pieces[-2:]) / max(sum(pieces), 1),
-        mediastinum=float(1 - profile[_MIDDLE].min() / profile.max()),
-        spine=float(1 - grid[-2:, _MIDDLE].mean(axis=0).min()),
-        flanks=float(profile[_SIDES].sum() / profile.sum()),
-        balance=float(min(profile[:8].sum(), profile[8:].sum()) / profile.sum()),
+        mediastinum=1 - min(profile[_MIDDLE]) / max(profile),
+        spine=1 - min((grid[-2, _MIDDLE] + grid[-1, _MIDDLE]).tolist()) / 2,
+        flanks=sum(profile[1:6] + profile[10:15]) / sum(profile),
+        balance=min(sum(profile[:8]), sum(profile[8:])) / sum(profile),
         roundness=float(1 - grid[_CORNERS].mean()),
         vessels=brighter / step,
         vessel_sign=(brighter + 0.05) / (darker + 0.05),
@@ -68,5 +80,6 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
 
 def _lung_share(lungs: Mask, body: Mask) -> float:
     """Lung reaches the back, whereas gas in the bowel and the sinuses lies in front."""
-    depth = np.linspace(0, 1, len(lungs))
-    return float(lungs.sum(axis=1) @ np.clip((depth - 0.45) / 0.25, 0.22, 1) / area(body))
+    weights = np.interp(np.arange(len(lungs)) / len(lungs), (0.5, 0.7), (0.22, 1))
+    widths = cv2.reduce(lungs, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
+    return float(widths @ weights / area(body))

@@ -8,13 +8,13 @@ import numpy as np
 
 from covidnets.imaging.canvas import Box, CanvasSize, Grey, fit
 from covidnets.imaging.lungs import Anatomy, find_anatomy
-from covidnets.imaging.masks import bounds, edge_share, largest, opened, shrink
+from covidnets.imaging.masks import area, bounds, edge_share, largest, opened, shrink
 from covidnets.imaging.measures import measure
 from covidnets.imaging.screen import Measures
 from covidnets.imaging.slices import Slice
 
-# About 2 mm a pixel: enough to see the chest wall, at an eighth of the work.
-_WORKING_SIDE = 176
+# About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
+_WORKING_SIDE = 160
 
 # As in the training slices, relative to the width of both lungs.
 _MARGIN = 0.033
@@ -37,7 +37,7 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     grey = slice.grey
     small = shrink(grey, _WORKING_SIDE)
     picture = Box(0, 0, *grey.shape)
-    if on_page := _picture_on_page(small):
+    if _has_margin(grey) and (on_page := _picture_on_page(small)):
         picture = _scaled(on_page, small, picture)
         small = shrink(grey[picture.region], _WORKING_SIDE)
     anatomy = find_anatomy(small)
@@ -56,12 +56,14 @@ def _scaled(box: Box, small: Grey, onto: Box) -> Box:
     return Box(onto.top + top, onto.left + left, height, width)
 
 
+def _has_margin(grey: Grey) -> bool:
+    """Whether the top or the left edge is plain, which air, with its noise, is not."""
+    return any(int(edge.max()) - int(edge.min()) <= 2 for edge in (grey[0], grey[:, 0]))
+
+
 def _picture_on_page(small: Grey) -> Box | None:
     """A rectangle inside plain margins, as in a saved figure or a letterboxed screenshot."""
-    corners = small[[0, 0, -1, -1], [0, -1, 0, -1]]
-    if np.ptp(corners) > 2:
-        return None
-    printed = (cv2.absdiff(small, np.full_like(small, corners[0])) > 3).view(np.uint8)
+    printed = (cv2.absdiff(small, np.full_like(small, small[0, 0])) > 3).view(np.uint8)
     if edge_share(printed) > 0.6:
         return None
     picture = largest(opened(printed))
@@ -80,8 +82,8 @@ def _chest(anatomy: Anatomy) -> Box:
         return whole
 
     # A lung without air lies opposite the other one.
-    moments = cv2.moments(anatomy.body, binaryImage=True)
-    midline = moments["m10"] / moments["m00"] + 0.5
+    depths = cv2.reduce(anatomy.body, 0, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[0]
+    midline = float(depths @ np.arange(whole.width)) / area(anatomy.body) + 0.5
     reach = max(midline - lungs.left, lungs.left + lungs.width - midline)
     left = min(lungs.left, midline - _SYMMETRY * reach)
     right = max(lungs.left + lungs.width, midline + _SYMMETRY * reach)
@@ -101,7 +103,8 @@ def _chest(anatomy: Anatomy) -> Box:
     height = min(whole.height, math.ceil(bottom + margin)) - row
     width = min(whole.width, math.ceil(right + margin)) - column
     # Someone who has cropped a slice may have seen lung where we see none: leave their crop.
-    covered = height * width / (whole.height * whole.width)
-    if covered > (0.45 if anatomy.body.mean() > 0.88 else 0.72 if anatomy.fills_picture else 0.8):
+    picture = whole.height * whole.width
+    is_all_body = area(anatomy.body) > 0.88 * picture
+    if height * width > picture * (0.45 if is_all_body else 0.72 if anatomy.fills_picture else 0.8):
         return whole
     return Box(row, column, height, width)

@@ -54,10 +54,10 @@ class ScreenLimits:
     spine: float = 0.8
     flanks: float = 0.57
     balance: float = -0.05  # One lung may be missing, or hold no air.
-    roundness: float = 0.5
+    roundness: float = 0.62
     vessels: float = 0.0045
-    vessel_sign: float = 0.55
-    shortfall: float = 2.1
+    vessel_sign: float = 0.68
+    shortfall: float = 2.2
 
 
 _NO_LUNG = "no lung found: not a chest CT slice, or one above or below the lungs"
@@ -74,7 +74,7 @@ _RULES = {
     "highlights": (0.6, _NOT_CT),
     "evenness": (0.8, _NOT_CT),
     "smoothness": (0.945, _NOT_CT),
-    "pleura": (0.6, _NOT_CT),
+    "pleura": (0.62, _NOT_CT),
     "enclosure": (0.95, _NOT_CHEST),
     "wholeness": (0.95, _NOT_CHEST),
     "mediastinum": (0.85, _NOT_CHEST),
@@ -83,7 +83,7 @@ _RULES = {
     "balance": (0.25, _NOT_CHEST),
     "roundness": (0.95, _NOT_CHEST),
     "vessels": (0.018, _NOT_CT),
-    "vessel_sign": (1.5, _NOT_CT),
+    "vessel_sign": (1.7, _NOT_CT),
 }
 _REFUSED_SHARE = 0.01
 # Room beyond the worst validation slice that is kept, as a shortfall.

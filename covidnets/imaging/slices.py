@@ -1,5 +1,6 @@
 """One slice as a radiologist's viewer shows it, and the way there from a scanner's values."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,13 +44,13 @@ class Plane:
     origin: Vector | None = None  # the first pixel
 
     def __post_init__(self) -> None:
-        normal = np.abs(np.cross(self.across, self.down))
-        if not 0 < np.linalg.norm(normal) < np.inf:
+        (x, y, z), (u, v, w) = self.across.tolist(), self.down.tolist()
+        normal = [abs(y * w - z * v), abs(z * u - x * w), abs(x * v - y * u)]
+        if not 0 < math.hypot(*normal) < math.inf:
             raise BadInputError("the slice's orientation or pixel spacing is invalid")
-        cosines = normal / np.linalg.norm(normal)
-        if cosines[2] < _MIN_AXIAL_COSINE:
+        if normal[2] < _MIN_AXIAL_COSINE * math.hypot(*normal):
             names = ("a sagittal", "a coronal", "an oblique")
-            raise SkippedError(f"{names[cosines.argmax()]} reformat, not an axial slice")
+            raise SkippedError(f"{names[normal.index(max(normal))]} reformat, not an axial slice")
 
     def show(self, stored: Grey, series: str | None = None) -> Slice:
         return Slice(self._upright(stored), series, self._position(*stored.shape))
@@ -58,8 +59,8 @@ class Plane:
         if self.origin is None:
             return None
         # Unlike a corner, the centre of a tilted slice stays put when the slice is stored flipped.
-        centre = self.origin + self.down * (rows - 1) / 2 + self.across * (columns - 1) / 2
-        return float(centre[2]) if np.isfinite(centre[2]) else None
+        centre = self.origin[2] + (self.down[2] * (rows - 1) + self.across[2] * (columns - 1)) / 2
+        return float(centre) if math.isfinite(centre) else None
 
     def _upright(self, grey: Grey) -> Grey:
         across, down = self.across, self.down
@@ -68,11 +69,10 @@ class Plane:
         grey = np.ascontiguousarray(
             grey[:: 1 if down[1] > 0 else -1, :: 1 if across[0] > 0 else -1]
         )
-        spacing = np.linalg.norm([down, across], axis=1)
-        stretch = spacing / spacing.min()
-        if stretch.max() > _MAX_PIXEL_ASPECT:
+        aspect = math.hypot(*down) / math.hypot(*across)
+        if max(aspect, 1 / aspect) > _MAX_PIXEL_ASPECT:
             raise BadInputError(f"pixels are over {_MAX_PIXEL_ASPECT} times as long as wide")
-        height, width = (round(side) for side in stretch * grey.shape)
+        height, width = round(len(grey) * max(aspect, 1)), round(grey.shape[1] / min(aspect, 1))
         if (height, width) == grey.shape:
             return grey
         check_pixels(height, width)
