@@ -41,7 +41,7 @@ def int16_multiply_adds(program):
         if step.kind == Kind.STEM:
             rows, depth = 4 * rows, STEM_SIDE**2
         elif step.kind == Kind.WINOGRAD:
-            rows = math.ceil(height / 4) * math.ceil(width / 4) * WINOGRAD_POINTS
+            rows = math.ceil(height / 4) * math.ceil(width / 4) * WINOGRAD_POINTS[step.stride]
             depth = step.source.channels
         total += rows * depth * step.target.channels
     return total

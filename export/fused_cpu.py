@@ -8,11 +8,14 @@ import onnx
 from numpy.typing import NDArray
 
 from covidnets.engines.cpu_program import STEM_SIDE, Channels, Kind, Program, Shape, Step
-from covidnets.engines.plan import Activation, Conv, Head, Plan, Stem, View, compile_plan
+from covidnets.engines.plan import Activation, Buffer, Conv, Head, Plan, Stem, View, compile_plan
 from covidnets.errors import ExportError
 from covidnets.export.packing import packed, winograd_columns
 
 Parameters = dict[str, NDArray[Any]]
+
+# Winograd with stride 2 has nine times the weights. For fewer pixels, fetching them is the slower.
+_FEW_PIXELS = 256
 
 
 def build(model: onnx.ModelProto, path: Path) -> None:
@@ -29,7 +32,7 @@ def lower(plan: Plan) -> Program:
                 case Stem():
                     step, parameters = _stem(fused)
                 case Conv():
-                    step, parameters = _conv(fused)
+                    step, parameters = _conv(fused, plan.buffers[fused.target.buffer])
                 case Head():
                     step, parameters = _head(fused, maps=len(buffers))
                     buffers.append(buffers[step.source.buffer]._replace(channels=len(fused.bias)))
@@ -54,10 +57,11 @@ def _stem(stem: Stem) -> tuple[Step, Parameters]:
     }
 
 
-def _conv(conv: Conv) -> tuple[Step, Parameters]:
+def _conv(conv: Conv, target: Buffer) -> tuple[Step, Parameters]:
     outputs, size, _, _ = conv.weight.shape
     plain = not (conv.activation or conv.pool or conv.residual)
-    winograd = plain and (size, conv.stride, conv.padding) == (3, 1, 1)
+    pays = conv.stride == 1 or (conv.stride == 2 and target.height * target.width >= _FEW_PIXELS)
+    winograd = plain and pays and (size, conv.padding) == (3, 1)
     step = Step(
         Kind.WINOGRAD if winograd else Kind.DIRECT,
         _channels(conv.source),
@@ -71,7 +75,10 @@ def _conv(conv: Conv) -> tuple[Step, Parameters]:
         conv.relu,
     )
     if winograd:
-        return step, {"weights": packed(winograd_columns(conv.weight)), "bias": conv.bias}
+        return step, {
+            "weights": packed(winograd_columns(conv.weight, conv.stride)),
+            "bias": conv.bias,
+        }
     weights = packed(conv.weight.reshape(outputs, -1), conv.bias)
     return step, {"weights": weights} | _activation(conv.activation)
 

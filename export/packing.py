@@ -43,16 +43,24 @@ def packed(
     return np.hstack(panels)
 
 
-def winograd_columns(weight: NDArray[np.float32]) -> NDArray[np.float32]:
-    """[out, 3, 3, in] to [out / GROUP * 36 * GROUP, in], as kernels/winograd.h orders them."""
-    points = np.array([0, POINT, -POINT, 1 / POINT, -1 / POINT])
-    # Each filter is evaluated at the points, over the denominators of Lagrange's interpolation.
-    denominators = (points[:, None] - points + np.eye(len(points))).prod(1)
-    finite = np.vander(points, 3, increasing=True) / denominators[:, None]
-    transform = np.vstack([finite, [0, 0, 1]])
+def winograd_columns(weight: NDArray[np.float32], stride: int) -> NDArray[np.float32]:
+    """[out, 3, 3, in] to [out / GROUP * points * GROUP, in], as kernels/winograd.h orders them."""
+    points = [POINT, -POINT, 1 / POINT, -1 / POINT]
+    if stride == 1:
+        transform = _filter_transform([0, *points], taps=3)
+    else:
+        outer = np.insert(_filter_transform(points, taps=2), 1, 0, axis=1)
+        transform = np.vstack([np.tile([0, 1, 0], (4, 1)), outer])
     outputs, _, _, inputs = weight.shape
     both_ways = np.kron(transform, transform).astype(np.float32)
-    transformed = both_ways @ weight.reshape(outputs, 9, inputs)
-    return (
-        transformed.reshape(outputs // GROUP, GROUP, -1, inputs).swapaxes(1, 2).reshape(-1, inputs)
+    groups = (both_ways @ weight.reshape(outputs, 9, inputs)).reshape(
+        -1, GROUP, len(both_ways), inputs
     )
+    return groups.swapaxes(1, 2).reshape(-1, inputs)
+
+
+def _filter_transform(points: list[float], taps: int) -> NDArray[np.float64]:
+    """A filter's values at the points, over Lagrange's denominators, and then at infinity."""
+    denominators = (np.subtract.outer(points, points) + np.eye(len(points))).prod(1)
+    finite = np.vander(points, taps, increasing=True) / denominators[:, None]
+    return np.vstack([finite, np.eye(taps)[-1]])

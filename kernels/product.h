@@ -29,7 +29,7 @@ NOINLINE void multiply_tile(const uint32_t* x, int count, int depth, const uint3
                             Destination out) {
   const size_t panel = panel_words(depth), second = kLanes < kPanel ? kLanes : panel;
   const uint32_t* const end = columns + panel - 2 * kPanel;
-  const uint32_t* ahead = columns + panel;
+  const uint32_t *const next = columns + max(1, kTile / kPanel) * panel, *ahead = next;
   for (; count > 0; count -= kRows) {
     const uint32_t *const header = x, *w = columns + kPanel;
     Sums sums[kRows][2];
@@ -39,8 +39,8 @@ NOINLINE void multiply_tile(const uint32_t* x, int count, int depth, const uint3
       }
     }
     x += kRows * kPairs;
-    // Each tile fetches a quarter of the next panel.
-    if (ahead >= end + panel) ahead = columns;
+    // Each pass fetches a quarter of the next panel, which may lie as far off as main memory.
+    if (ahead >= next + (end - columns - kPanel)) ahead = next;
     do {
       hide(x), hide(w);
       UNROLLED for (int j = 0; j < 8; ++j, w += 2 * kPanel) {

@@ -146,8 +146,8 @@ struct Sums {
   INLINE void add(Words x0, Words x1, Words w0, Words w1) {
     using Halves = Vector<uint16_t, 2 * kLanes>;
     sum += dot((Words)((Halves)x0 + (Halves)w1), (Words)((Halves)x1 + (Halves)w0));
-    // Keeps the compiler from regrouping the sums, which spills registers.
-    asm volatile("" : "+x"(sum));
+    // Keeps the compiler from regrouping the sums, or from loading the weights again for each row.
+    asm volatile("" : "+x"(sum) : "x"(w0), "x"(w1));
   }
   INLINE Words total() const { return sum; }
 };

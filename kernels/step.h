@@ -19,7 +19,8 @@ struct Step {
   Kind kind;
   Tensor source, target, residual;  // a residual of no channels is none
   int32_t size, stride, padding, activation, pool, relu;
-  // Byte offsets into the parameters.
+  // Byte offsets into the parameters. `scale` and `shift` are the activation's, except in the stem,
+  // where they hold the taps' offsets and what centres a grey level.
   int32_t weights, bias, scale, shift;
 };
 

@@ -21,7 +21,7 @@ from covidnets.files import write_atomically
 FORMAT_VERSION = 2
 GROUP = 32  # the kernels take channels in groups of this many
 STEM_SIDE = 8  # the stem's weights are padded to this square
-WINOGRAD_POINTS = 36
+WINOGRAD_POINTS = {1: 36, 2: 81}  # by stride, for a tile of 4x4 pixels
 CACHE_LINE = 64
 # Far above any real network, and low enough that no int32 in the kernels overflows.
 _MAX_SIDE, _MAX_CHANNELS, _MAX_STEPS = 8192, 16384, 2048
@@ -73,7 +73,7 @@ class Step(NamedTuple):
         if self.kind == Kind.STEM:
             depth, scale, shift = STEM_SIDE**2, self.size**2 * outputs, 1
         elif self.kind == Kind.WINOGRAD:
-            depth, columns = inputs, WINOGRAD_POINTS * outputs
+            depth, columns = inputs, WINOGRAD_POINTS[self.stride] * outputs
         # A packed column also holds a term, a unit and a bias.
         weights = inputs * outputs if self.kind == Kind.HEAD else (depth // 2 + 3) * columns
         bias = outputs if self.kind in (Kind.WINOGRAD, Kind.HEAD) else 0
@@ -121,7 +121,7 @@ class Program:
         _require(0 <= step.padding < step.size <= STEM_SIDE and 0 < step.stride <= 8, "window")
         window = step.size, step.stride, step.padding
         if step.kind == Kind.WINOGRAD:
-            _require(window == (3, 1, 1), "Winograd step")
+            _require(window in [(3, 1, 1), (3, 2, 1)], "Winograd step")
         if step.kind == Kind.HEAD:
             _require(window == (1, 1, 0), "head")
         if step.kind != Kind.DIRECT:

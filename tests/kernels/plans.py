@@ -76,12 +76,12 @@ def _dense_block():
     return builder.plan(activated=True)
 
 
-def _aligned(depth, size=1, stride=1, magnitude=1.0):
+def _aligned(depth, size=1, stride=1, magnitude=1.0, side=9):
     """Weights parallel and opposed to the activations: the largest sums that there can be."""
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), depth)
     columns = np.outer(np.resize(np.float32([1, -1]), 32), signs)
     weight = np.tile(columns[:, None, None], (1, size, size, 1))
-    builder = Builder(9, 9).constant(signs * magnitude)
+    builder = Builder(side, side).constant(signs * magnitude)
     return builder.conv(32, size, stride, weight=weight, bias=np.zeros(32, np.float32)).plan()
 
 
@@ -110,12 +110,15 @@ CASES = {
     "winograd": partial(_one, 22, 27, 64, 96, size=3),
     "winograd of one pixel": partial(_one, 1, 1, 32, 64, size=3),
     "winograd of whole tiles": partial(_one, 4, 8, 160, 32, size=3, relu=True),
+    "winograd stride 2, odd sides": partial(_one, 33, 37, 64, 32, size=3, stride=2),
+    "winograd stride 2, even sides": partial(_one, 32, 38, 32, 64, size=3, stride=2, relu=True),
     "residual in place": partial(_residual, kept=False),
     "residual kept": partial(_residual, kept=True),
     "dense block": _dense_block,
     "worst 1x1": partial(_aligned, 2048),
     "worst 3x3 stride 2": partial(_aligned, 512, size=3, stride=2),
     "worst winograd": partial(_aligned, 512, size=3),
+    "worst winograd stride 2": partial(_aligned, 128, size=3, stride=2, side=31),
     "worst positive spike": partial(_spike, 1),
     "worst negative spike": partial(_spike, -1),
     "huge": partial(_aligned, 128, magnitude=1e12),

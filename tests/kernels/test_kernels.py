@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from covidnets.engines.cpu_program import Kind
 from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.export.fused_cpu import lower
 from covidnets.export.packing import ROW_LENGTH, quantised
@@ -24,9 +25,14 @@ def test_kernel_matches_pytorch_on_any_number_of_threads(case, variant):
     check(CASES[case](), variant, threads=3)
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if "winograd" in case or "3x3" in case])
+def test_case_reaches_the_kernel_that_it_names(case):
+    assert (lower(CASES[case]()).steps[-2].kind == Kind.WINOGRAD) == ("winograd" in case)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
-    sides=st.tuples(st.integers(1, 26), st.integers(1, 26)),
+    sides=st.tuples(st.integers(1, 48), st.integers(1, 48)),
     channels=st.tuples(*[st.sampled_from([32, 64, 96])] * 2),
     window=st.tuples(st.sampled_from([1, 3]), st.sampled_from([1, 2])),
     variant=st.sampled_from(variants()),
