@@ -71,9 +71,9 @@ def test_half_the_time_of_the_plain_pipeline(benchmark, data):
 
     def race():
         for name, pipeline in PIPELINES.items():
-            start = time.perf_counter()
+            start = time.process_time()
             pipeline(data)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(time.process_time() - start)
 
     benchmark.group = "read and prepare, both pipelines in turn"
     benchmark.pedantic(race, rounds=60)

@@ -51,7 +51,7 @@ class Shelf:
         opened = next(value for kept, value, _ in self._slots if kept is file)
         if isinstance(opened, RefusedError):
             raise renewed(opened)
-        return opened
+        return cast(T, opened)
 
     def close(self) -> None:
         _close_from(self._slots, 0)

@@ -65,7 +65,7 @@ def _sources(files: Iterable[File]) -> Iterator[Source]:
 
 
 def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) -> Iterator[Source]:
-    members = count = None
+    members = count = refuse = None
     try:
         kind = _recognise(file, listing)
         if kind is Format.GZIP:
@@ -74,12 +74,12 @@ def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) ->
         with guarded(f"{kind.value} file"):
             if kind is Format.ZIP:
                 members = list_archive(file, listing, allowance)
+                if not members:
+                    raise SkippedError("an empty archive")
             elif kind in _SPLITTERS:
                 count = import_module(_SPLITTERS[kind]).count_slices(file, listing)
     except RefusedError as refusal:
         refuse = partial(_refuse, renewed(refusal))
-    else:
-        refuse = partial(_refuse, SkippedError("an empty archive")) if members == [] else None
 
     if refuse:
         yield Source(file.path, file.folder, refuse)

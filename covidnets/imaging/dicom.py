@@ -4,7 +4,6 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import IO
 
 import numpy as np
@@ -59,7 +58,9 @@ class _Scale:
     intercept: float
 
     def stored(self, words: Values) -> Values:
-        return (words << self.unused_bits) >> self.unused_bits
+        if words.dtype.kind == "u":
+            return words & (np.iinfo(words.dtype).max >> self.unused_bits)
+        return (words << self.unused_bits) >> self.unused_bits if self.unused_bits else words
 
     def hounsfield(self, words: Values) -> Values:
         return self.stored(words) * self.slope + self.intercept
@@ -77,7 +78,7 @@ def read_dicom(data: bytes) -> Slice:
     plane = _plane(frame)
     words = stored_words(file)
     scale = _scale(words, file, frame)
-    grey = _window(words, scale)
+    grey = lung_window(scale.stored(words), scale.slope, scale.intercept)
     _clear_padding(grey, words, scale, file.elements)
     return plane.show(grey, file.elements.text("SeriesInstanceUID")[:128] or None)
 
@@ -138,33 +139,13 @@ def _scale(words: Values, file: DicomFile, frame: _Frame) -> _Scale:
     raise SkippedError(_SCREEN_CAPTURE) if is_capture else BadInputError(doubt)
 
 
-def _window(words: Values, scale: _Scale) -> Grey:
-    grey = np.empty(words.shape, np.uint8)
-    # In bands, because the 64-bit numbers on the way would not fit the processor's cache.
-    for top in range(0, len(words), 64):
-        band = np.s_[top : top + 64]
-        if words.itemsize == 2:
-            _table(scale, words.dtype.str).take(
-                words[band].view(np.uint16), None, grey[band], "wrap"
-            )
-        else:
-            grey[band] = lung_window(scale.hounsfield(words[band]))
-    return grey
-
-
-@lru_cache(maxsize=16)
-def _table(scale: _Scale, word: str) -> Grey:
-    """The grey level of every 16-bit word."""
-    return lung_window(scale.hounsfield(np.arange(1 << 16, dtype=np.uint16).view(word)))
-
-
 def _clear_padding(grey: Grey, words: Values, scale: _Scale, elements: Elements) -> None:
     """Turn the pixels outside the scan circle into air."""
     # Writers mix up the signed and the unsigned VR, so read the bits as the pixels are read.
     keywords = ("PixelPaddingValue", "PixelPaddingRangeLimit")
     values = (elements.word(keyword, signed=words.dtype.kind == "i") for keyword in keywords)
     ends = [value for value in values if value is not None]
-    if not ends or (lung_window(np.array(ends) * scale.slope + scale.intercept) == _AIR).all():
+    if not ends or (lung_window(np.array(ends), scale.slope, scale.intercept) == _AIR).all():
         return
     stored = scale.stored(words)
     matches = (stored >= min(ends)) & (stored <= max(ends))

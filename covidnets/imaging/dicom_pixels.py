@@ -1,6 +1,8 @@
 """Decoding the pixel data of one DICOM frame."""
 
 import struct
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from pydicom import uid
@@ -29,15 +31,14 @@ def stored_words(file: DicomFile) -> Values:
     return values.reshape(shape).astype(word, copy=False)
 
 
-def _decompress(
-    frame: bytes, syntax: str, shape: tuple[int, int], word: np.dtype[np.integer]
-) -> Values:
+def _decompress(frame: bytes, syntax: str, shape: tuple[int, int], word: np.dtype[Any]) -> Values:
     import imagecodecs
 
     if syntax == uid.RLELossless:
         room = shape[0] * shape[1] * word.itemsize
         return np.frombuffer(imagecodecs.dicomrle_decode(frame, word, out=room), word)
     # Decoders trust the size in the codestream, and fill in whatever is missing at its end.
+    decode: Callable[[bytes], Values]
     if syntax in uid.JPEG2000TransferSyntaxes:
         declared, decode = _jpeg2000_shape(frame), imagecodecs.jpeg2k_decode
     elif syntax in uid.JPEGLSTransferSyntaxes:

@@ -18,7 +18,6 @@ from covidnets.imaging.masks import (
     largest,
     level,
     opened,
-    outlines,
 )
 
 # Densities run from air (0) to soft tissue (1). Ground glass lies below this one, fat above.
@@ -62,7 +61,13 @@ def find_anatomy(grey: Grey) -> Anatomy:
         # Capped, so that the blurred rim of a narrow gap cannot outweigh the air in it.
         denser = np.bincount(labels[core], np.minimum(density - _GAS, _GAS), count) > 0
         keep &= denser | (shares > _WHOLE_LUNG)
-    return Anatomy(body, solid & body, keep.astype(np.uint8).take(labels), tissue, fills_picture)
+    return Anatomy(
+        body,
+        solid & body,
+        keep.astype(np.uint8).take(np.asarray(labels, np.int32)),
+        tissue,
+        fills_picture,
+    )
 
 
 def _levels(grey: Grey) -> tuple[float, float]:
@@ -96,13 +101,15 @@ def _body_from_edge_to_edge(solid: Mask) -> Mask:
 
 def _body_in_air(solid: Mask) -> Mask:
     # Opening cuts off the table, blankets and cables, which touch the skin but are thin.
-    body = largest(opened(largest(solid)))
-    if not area(body):
+    skin = largest(opened(filled(solid, largest(solid))))
+    body = filled(solid, skin)
+    if not skin:
         return body
     # Where the scan circle or the picture's edge cuts into a lung, it is a bay instead of a hole.
-    hull = filled(body, [cv2.convexHull(outlines(body)[0])])
-    if area(hull) < (1 + _SMALLEST_BAY) * area(body):
+    convex = cv2.convexHull(skin[0])
+    if cv2.contourArea(convex) < (1 + _SMALLEST_BAY) * cv2.contourArea(skin[0]):
         return body
+    hull = filled(body, [convex])
     bays, _ = cv2.findContours(hull - (hull & body), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     inland = cv2.erode(hull, SQUARE, borderValue=(0,))
     bays = [bay for bay in bays if len(bay) > 20]

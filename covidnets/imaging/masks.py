@@ -21,7 +21,7 @@ def bounds(mask: Mask) -> Box:
 
 
 def area(mask: Mask) -> int:
-    return cv2.countNonZero(mask)
+    return int(np.count_nonzero(mask.view(bool)))
 
 
 def grow(mask: Mask, pixels: int) -> Mask:
@@ -42,12 +42,12 @@ def edge_share(mask: Mask, inset: int = 0) -> float:
     return np.count_nonzero(edge) / len(edge)
 
 
-def histogram(grey: Grey, mask: Mask) -> NDArray[np.float64]:
-    """How many of the masked pixels lie at or below each grey level."""
-    return cv2.calcHist([grey], [0], mask, [256], [0, 256]).cumsum(dtype=np.float64)
+def histogram(grey: NDArray[Any], mask: Mask) -> NDArray[np.float64]:
+    """How many of the masked pixels lie at or below each grey level, in every second row."""
+    return cv2.calcHist([grey[::2]], [0], mask[::2], [256], [0, 256]).cumsum(dtype=np.float64)
 
 
-def level(grey: Grey, mask: Mask, share: float = 0.5) -> float:
+def level(grey: NDArray[Any], mask: Mask, share: float = 0.5) -> float:
     """The grey level below which `share` of the masked pixels lie."""
     counts = histogram(grey, mask)
     return float(counts.searchsorted(share * counts[-1]))
@@ -66,9 +66,9 @@ def _resize(grey: Grey, height: float, width: float) -> Grey:
     return np.asarray(cv2.resize(grey, (max(1, round(width)), max(1, round(height)))))
 
 
-def largest(mask: Mask) -> Mask:
-    """The largest connected part of a mask, with its holes filled."""
-    return filled(mask, sorted(outlines(mask), key=cv2.contourArea)[-1:])
+def largest(mask: Mask) -> Sequence[Outline]:
+    """The outline of the largest connected part of a mask, or none."""
+    return sorted(outlines(mask), key=cv2.contourArea)[-1:]
 
 
 def outlines(mask: Mask) -> Sequence[Outline]:

@@ -35,7 +35,7 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     aerated = cv2.resize(anatomy.lungs[chest.region], size)
     shapes = outlines(aerated)
     lungs = filled(aerated, shapes)
-    tissue = cv2.resize(anatomy.solid[chest.region], size) & (1 - lungs)
+    tissue = cv2.subtract(cv2.resize(anatomy.solid[chest.region], size), lungs)
     wall = grow(tissue, -2)
     # Every difference of grey levels is relative to this one, so the window does not matter.
     step = max(anatomy.tissue - level(view, aerated, 0.25), 1)
@@ -46,11 +46,12 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
 
     core = grow(lungs, -3)
     core = core if area(core) > 30 else lungs
-    background = cv2.medianBlur(view, 5)
+    background = _median(view)
     brighter = cv2.mean(cv2.subtract(view, background), core)[0]
     darker = cv2.mean(cv2.subtract(background, view), core)[0]
 
-    grid = cv2.resize(aerated * 255, (_COLUMNS, _ROWS), interpolation=cv2.INTER_AREA) / 255
+    samples = cv2.resize(aerated, (4 * _COLUMNS, 4 * _ROWS)) * 255
+    grid = cv2.resize(samples, (_COLUMNS, _ROWS), interpolation=cv2.INTER_AREA) / 255
     profile = (grid.sum(axis=0) + 1e-9).tolist()
     counts = histogram(smooth, wall)
     low, high = counts.searchsorted((0.2 * counts[-1], 0.8 * counts[-1])).tolist()
@@ -78,8 +79,14 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     )
 
 
+def _median(view: Grey) -> Grey:
+    """OpenCV's 5x5 median is six times as fast when rows hold whole vectors, plus its border."""
+    width = view.shape[1]
+    padded = cv2.copyMakeBorder(view, 0, 0, 0, (4 - width) % 32, cv2.BORDER_REPLICATE)
+    return np.asarray(cv2.medianBlur(padded, 5), np.uint8)[:, :width]
+
+
 def _lung_share(lungs: Mask, body: Mask) -> float:
     """Lung reaches the back, whereas gas in the bowel and the sinuses lies in front."""
-    weights = np.interp(np.arange(len(lungs)) / len(lungs), (0.5, 0.7), (0.22, 1))
-    widths = cv2.reduce(lungs, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
-    return float(widths @ weights / area(body))
+    middle, back = round(0.55 * len(lungs)), round(0.65 * len(lungs))
+    return (0.22 * area(lungs) + 0.39 * (area(lungs[middle:]) + area(lungs[back:]))) / area(body)

@@ -8,7 +8,7 @@ import numpy as np
 
 from covidnets.imaging.canvas import Box, CanvasSize, Grey, fit
 from covidnets.imaging.lungs import Anatomy, find_anatomy
-from covidnets.imaging.masks import area, bounds, edge_share, largest, opened, shrink
+from covidnets.imaging.masks import area, bounds, edge_share, filled, largest, opened, shrink
 from covidnets.imaging.measures import measure
 from covidnets.imaging.screen import Measures
 from covidnets.imaging.slices import Slice
@@ -66,7 +66,7 @@ def _picture_on_page(small: Grey) -> Box | None:
     printed = (cv2.absdiff(small, np.full_like(small, small[0, 0])) > 3).view(np.uint8)
     if edge_share(printed) > 0.6:
         return None
-    picture = largest(opened(printed))
+    picture = filled(printed, largest(opened(printed)))
     box = bounds(picture)
     if min(box.height, box.width) < 16 or edge_share(picture[box.region], 1) < 0.85:
         return None

@@ -15,11 +15,13 @@ from covidnets.imaging.limits import check_pixels
 Values = NDArray[Any]
 Vector = NDArray[np.float64]
 
-# The usual window of the training screenshots: air is grey level 64, fat 207 and muscle 230.
-WINDOW_LEVEL = -600
-WINDOW_WIDTH = 1600
+# The usual window of the training screenshots, level -600 and width 1600, gives 51 grey levels to
+# 320 units: air is 64, fat 207 and muscle 230.
+_BLACK, _WHITE = -1400, 200
+_LEVELS, _UNITS = 51, 320
 # Where most scanners' scale ends. Anything lower is padding or noise.
-LOWEST_HOUNSFIELD = -1024
+_LOWEST = -1024
+_USUAL_INTERCEPTS = (0, -1000, -1024, -2048, -8192)
 
 _MIN_AXIAL_COSINE = np.cos(np.radians(35))
 _MAX_PIXEL_ASPECT = 10
@@ -79,13 +81,26 @@ class Plane:
         return np.asarray(Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC))
 
 
-def lung_window(hounsfield: Values) -> Grey:
-    # fmax also turns NaN, which resampling tools leave outside the scan, into air.
-    levels = np.fmax(hounsfield, LOWEST_HOUNSFIELD, dtype=np.float32)
-    levels -= WINDOW_LEVEL - WINDOW_WIDTH / 2
-    levels *= 255 / WINDOW_WIDTH
-    levels += 0.5
-    grey: Grey = np.minimum(levels, 255, out=levels).astype(np.uint8)
+def lung_window(values: Values, slope: float = 1, intercept: float = 0) -> Grey:
+    """Grey levels for the Hounsfield units `values * slope + intercept`."""
+    steps: Values
+    low, high = _LOWEST - intercept, _WHITE - intercept
+    if values.dtype in (np.int16, np.uint16) and slope == 1 and intercept in _USUAL_INTERCEPTS:
+        # Nearly every scan comes this way, and 16-bit arithmetic is several times as fast.
+        steps = values.clip(max(int(low), np.iinfo(values.dtype).min), int(high)).view(np.uint16)
+        steps -= int(low) % (1 << 16)
+    else:
+        # fmax also turns NaN, which resampling tools leave outside the scan, into air.
+        steps = np.multiply(values, slope, dtype=np.float32)
+        np.fmin(np.fmax(steps, low, out=steps), high, out=steps)
+        steps -= low
+    darkest, remainder = divmod((_LOWEST - _BLACK) * _LEVELS + _UNITS // 2, _UNITS)
+    steps *= _LEVELS
+    steps += remainder
+    steps = steps.astype(np.uint16, copy=False)
+    steps //= _UNITS
+    grey: Grey = steps.astype(np.uint8)
+    grey += darkest
     return grey
 
 

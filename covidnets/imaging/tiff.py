@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import IO
 
-from PIL import Image
+from PIL import _imaging
 from PIL.TiffImagePlugin import TiffImageFile
 
 from covidnets.errors import BadInputError
@@ -67,4 +67,4 @@ def _count_pages(stream: IO[bytes]) -> int:
 def _silence_libtiff() -> None:
     """libtiff prints its errors straight to stderr, and Pillow has no switch for that."""
     with suppress(OSError, AttributeError):
-        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)

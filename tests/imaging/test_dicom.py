@@ -35,6 +35,15 @@ def test_the_window_matches_the_training_screenshots():
     assert lung_window(values).tolist() == [60, 60, 64, 207, 230, 255, 255, 60]
 
 
+@pytest.mark.parametrize("word", [np.int16, np.uint16])
+@pytest.mark.parametrize("intercept", [0, -1000, -1024, -8192, -32768, 500])
+def test_the_window_is_exact_for_every_word(word, intercept):
+    words = np.arange(1 << 16).astype(word)
+    hounsfield = (words.astype(int) + intercept).clip(-1024, 200)
+    expected = ((hounsfield + 1400) * 255 + 800) // 1600
+    np.testing.assert_array_equal(lung_window(words, 1, intercept), expected)
+
+
 @pytest.mark.parametrize("syntax", LOSSLESS_SYNTAXES.values(), ids=LOSSLESS_SYNTAXES)
 @pytest.mark.parametrize(
     "storage",

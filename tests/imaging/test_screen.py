@@ -152,7 +152,7 @@ def test_other_body_parts_in_any_window(name):
 
 @pytest.mark.parametrize("name", ["693_J2KI.dcm", "J2K_pixelrep_mismatch.dcm", "CT_small.dcm"])
 def test_real_heads_and_a_spine(name):
-    with pytest.raises(SkippedError, match="chest|lung"):
+    with pytest.raises(SkippedError, match=r"chest|lung"):
         screen_file(Path(get_testdata_file(name)).read_bytes())
 
 
