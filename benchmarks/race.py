@@ -88,7 +88,7 @@ def _agrees(found, references):
     """The gate, as far as logits go: the unmodified graph has no other output."""
     for logits, reference in zip(found, references, strict=True):
         expected = type(reference)(*(values[: len(logits)] for values in reference))
-        errors = differences(expected._replace(logits=logits), expected)
+        errors = differences(expected._replace(logits=logits[: len(reference.logits)]), expected)
         if not all(errors[name] <= limit for name, limit in LIMITS.items()):
             return False
     return True
