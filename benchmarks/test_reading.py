@@ -1,7 +1,6 @@
 """Reading and preparing slices: against a plain pipeline, and as studies grow."""
 
 import gzip
-import io
 import json
 import struct
 import subprocess
@@ -14,40 +13,19 @@ from tempfile import TemporaryDirectory
 
 import imagecodecs
 import numpy as np
-import pydicom
 import pytest
-from scipy import ndimage
 
-from covidnets.imaging.canvas import PADDING, CanvasSize
+from benchmarks.plain_reading import SIZE, with_pydicom_and_scipy
 from covidnets.imaging.prepare import prepare
 from covidnets.imaging.reading import read_slice
 from covidnets.imaging.slices import lung_window
 from tests import scans
 
-SIZE = CanvasSize()
 STORAGE = {"uncompressed": "explicit", "jpeg-lossless": "jpeg-lossless"}
 
 
 def with_covidnets(data):
     return prepare(read_slice(data), SIZE).canvas
-
-
-def with_pydicom_and_scipy(data):
-    """The usual recipe: threshold, drop the air that touches the border, crop, window, zoom."""
-    dataset = pydicom.dcmread(io.BytesIO(data))
-    hounsfield = dataset.pixel_array.astype(np.float32) * float(dataset.RescaleSlope)
-    hounsfield += float(dataset.RescaleIntercept)
-    labels, _ = ndimage.label(hounsfield < -320)
-    sizes = np.bincount(labels.ravel())
-    sizes[np.r_[0, labels[0], labels[-1], labels[:, 0], labels[:, -1]]] = 0
-    (box,) = ndimage.find_objects((sizes > 500)[labels].view(np.uint8))
-    crop = hounsfield[tuple(slice(max(0, side.start - 12), side.stop + 12) for side in box)]
-    grey = np.clip((crop + 1400) * (255 / 1600), 0, 255)
-    grey = ndimage.zoom(grey, min(SIZE.height / len(grey), SIZE.width / grey.shape[1]), order=1)
-    canvas = np.full((SIZE.height, SIZE.width), PADDING, np.uint8)
-    top, left = (np.array(canvas.shape) - grey.shape) // 2
-    canvas[top : top + grey.shape[0], left : left + grey.shape[1]] = grey
-    return canvas
 
 
 PIPELINES = {"covidnets": with_covidnets, "pydicom+scipy": with_pydicom_and_scipy}

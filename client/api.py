@@ -129,7 +129,9 @@ class Client:
             raise InterruptedPredictionError(str(error), partial) from error
         return Prediction(in_study_order(results, groups), studies, newest and newest.model)
 
-    def _pipeline(self, sources: Iterable[Source], prefer: Replica | None = None) -> Iterator[_Answer]:
+    def _pipeline(
+        self, sources: Iterable[Source], prefer: Replica | None = None
+    ) -> Iterator[_Answer]:
         """Read ahead while requests are out, and yield one answer per source, in order."""
         pending: deque[tuple[Future[_Answer], int]] = deque()
         try:
@@ -170,14 +172,20 @@ class Client:
             if newest is None:
                 return None
             wanted = newest.result.record.model
-            stale = [row for row, each in enumerate(answers) if each.model and each.model.id != wanted]
+            stale = [
+                row for row, each in enumerate(answers) if each.model and each.model.id != wanted
+            ]
             if not stale:
                 return newest
-            again = list(self._pipeline([answers[row].result.source for row in stale], newest.replica))
+            again = list(
+                self._pipeline([answers[row].result.source for row in stale], newest.replica)
+            )
             for row, answer in zip(stale, again, strict=True):
                 answers[row] = answer
             newest = _last_served(again) or newest
-        raise CovidNetsError("the servers keep answering with different models: finish their update")
+        raise CovidNetsError(
+            "the servers keep answering with different models: finish their update"
+        )
 
     def _decide(self, key: str, slices: list[SliceResult], prefer: Replica | None) -> StudyResult:
         used = [result for result in slices if result.status == "ok"]

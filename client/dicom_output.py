@@ -1,8 +1,8 @@
 """A study's verdict as a DICOM Structured Report, and its overlays as Secondary Captures."""
 
 import io
+import uuid
 import warnings
-from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -12,16 +12,17 @@ import pydicom
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
+from pydicom.uid import UID, CTImageStorage
 
 from covidnets.client.formats import NOTICE
 from covidnets.client.overlay import overlay
 from covidnets.client.results import SliceResult, StudyResult
 from covidnets.errors import BadInputError
 from covidnets.protocol import ModelInfo
+from covidnets.text import printable
 
 # DICOM reserves coding schemes that start with 99 for private use.
 _SCHEME = "99COVIDNETS"
-_NEEDED = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 # Anonymisers often delete these, but the standard wants them present, if only empty.
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
@@ -29,7 +30,7 @@ _MAY_BE_EMPTY = (
 )
 
 
-def as_dicom(study: StudyResult, model: ModelInfo) -> Iterator[tuple[str, bytes]]:
+def as_dicom(study: StudyResult, model: ModelInfo) -> list[tuple[str, bytes]]:
     """File names and contents. They belong to the source's patient and study."""
     # The libraries' warnings quote the values that they dislike.
     with warnings.catch_warnings(action="ignore"):
@@ -37,25 +38,42 @@ def as_dicom(study: StudyResult, model: ModelInfo) -> Iterator[tuple[str, bytes]
         try:
             datasets = {"report.dcm": _structured_report(study, model, headers)}
             series = hd.UID()
-            for number, (result, header) in enumerate(zip(study.key_slices, headers, strict=True), 1):
+            for number, (result, header) in enumerate(
+                zip(study.key_slices, headers, strict=True), 1
+            ):
                 picture = overlay(result, study.leading_class, model)[1]
                 capture = _capture(np.asarray(picture), header, series, number)
                 capture.ImageComments = f"Evidence for {study.leading_class}. {NOTICE}"
                 datasets[f"overlay-{number}.dcm"] = _with_source(capture, result, header)
-            encoded = [(name, _encoded(dataset)) for name, dataset in datasets.items()]
+            return [(name, _encoded(dataset)) for name, dataset in datasets.items()]
         except (ValueError, TypeError, AttributeError) as error:
-            raise BadInputError("the source's patient or study attributes are not valid DICOM") from error
-    yield from encoded
+            raise BadInputError(
+                "the source's patient or study attributes are not valid DICOM"
+            ) from error
 
 
 def _header(result: SliceResult) -> Dataset:
     header = pydicom.dcmread(io.BytesIO(result.source.read()), stop_before_pixels=True, force=True)
-    if missing := [keyword for keyword in _NEEDED if not header.get(keyword)]:
-        raise BadInputError(f"the source cannot be referenced, as it has no {missing[0]}")
+    header.SOPClassUID = header.get("SOPClassUID") or CTImageStorage
+    stand_ins = {
+        "StudyInstanceUID": result.record.series,
+        "SeriesInstanceUID": result.record.series,
+        "SOPInstanceUID": header.file_meta.get("MediaStorageSOPInstanceUID")
+        or result.record.position,
+    }
+    for keyword, stand_in in stand_ins.items():
+        setattr(header, keyword, _valid_uid(str(header.get(keyword) or stand_in), keyword))
     header.decode()
     for keyword in _MAY_BE_EMPTY:
         header.setdefault(keyword, "")
     return header
+
+
+def _valid_uid(text: str, keyword: str) -> UID:
+    """Anonymisers leave identifiers that are not UIDs. The same one always gets the same UID."""
+    if UID(text).is_valid:
+        return UID(text)
+    return UID(f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, keyword + text).int}")
 
 
 def _equipment(description: str) -> dict[str, Any]:
@@ -91,11 +109,14 @@ def _structured_report(study: StudyResult, model: ModelInfo, headers: list[Datas
         measurements=probabilities,
         qualitative_evaluations=[verdict],
         source_images=[
-            hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID, _frames(result))
+            hd.sr.SourceImageForMeasurementGroup(
+                header.SOPClassUID, header.SOPInstanceUID, _frames(result)
+            )
             for result, header in zip(study.key_slices, headers, strict=True)
         ],
     )
-    comment = " ".join([NOTICE, *(f"Uncertain: {doubt}." for doubt in study.uncertain_because)])
+    doubts = (f"Uncertain: {doubt}." for doubt in study.uncertain_because)
+    comment = " ".join([NOTICE, f"Source series {printable(study.id)}.", *doubts])
     group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, comment, "CONTAINS"))
     device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), name="covidnets")
     content = hd.sr.MeasurementReport(
@@ -116,7 +137,9 @@ def _structured_report(study: StudyResult, model: ModelInfo, headers: list[Datas
     )
 
 
-def _capture(pixels: np.typing.NDArray[np.uint8], header: Dataset, series: str, number: int) -> Dataset:
+def _capture(
+    pixels: np.typing.NDArray[np.uint8], header: Dataset, series: str, number: int
+) -> Dataset:
     capture: Dataset = hd.sc.SCImage.from_ref_dataset(
         header,
         pixels,

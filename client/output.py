@@ -23,7 +23,9 @@ def check_output(folder: Path, dicom: bool = False) -> None:
         raise UsageError(f"cannot write results in {existing}")
 
 
-def write_output(prediction: Prediction, folder: str | os.PathLike[str], dicom: bool = False) -> None:
+def write_output(
+    prediction: Prediction, folder: str | os.PathLike[str], dicom: bool = False
+) -> None:
     """Write JSON, CSV and a report per study; with `dicom`, also DICOM objects per series."""
     folder = Path(folder)
     check_output(folder, dicom)

@@ -15,7 +15,9 @@ _MAX_OPACITY = 0.55
 _STRONG_LEAD = 2.0
 
 
-def heat(result: SliceResult, label: str, model: ModelInfo, shape: tuple[int, ...]) -> NDArray[np.float32]:
+def heat(
+    result: SliceResult, label: str, model: ModelInfo, shape: tuple[int, ...]
+) -> NDArray[np.float32]:
     """From 0 to 1 over the upright slice: how far `label` leads the other classes there."""
     maps, record = result.activation_maps, result.record
     assert maps is not None

@@ -29,7 +29,9 @@ def as_html(study: StudyResult, model: ModelInfo) -> str:
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(printable=printable, percent="{:.1%}".format)
-    template = environment.from_string(files("covidnets.client").joinpath("report.html").read_text("utf-8"))
+    template = environment.from_string(
+        files("covidnets.client").joinpath("report.html").read_text("utf-8")
+    )
     return template.render(
         study=study,
         model=model,

@@ -47,7 +47,9 @@ class Tls:
 
     def credentials(self) -> grpc.ChannelCredentials:
         try:
-            files = [path and Path(path).read_bytes() for path in (self.ca, self.key, self.certificate)]
+            files = [
+                path and Path(path).read_bytes() for path in (self.ca, self.key, self.certificate)
+            ]
         except OSError as error:
             raise UsageError(f"cannot read a TLS file: {error}") from error
         return grpc.ssl_channel_credentials(*files)
@@ -97,7 +99,9 @@ class Transport:
                     status = error.code().name
         raise BadInputError(f"the server failed {_ATTEMPTS} times on this input ({status})")
 
-    def _infer_when_admitted(self, request: Any, prefer: Replica | None) -> tuple[InferResult, Replica]:
+    def _infer_when_admitted(
+        self, request: Any, prefer: Replica | None
+    ) -> tuple[InferResult, Replica]:
         give_up = time.monotonic() + _OVERLOAD_SECONDS
         for refusals in itertools.count():
             replica = self._acquire(prefer)

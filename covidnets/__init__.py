@@ -11,7 +11,15 @@ if TYPE_CHECKING:
     from covidnets.client.results import Prediction, SliceResult, StudyResult
     from covidnets.client.transport import Tls
 
-__all__ = ["Client", "CovidNetsError", "Prediction", "SliceResult", "StudyResult", "Tls", "write_output"]
+__all__ = [
+    "Client",
+    "CovidNetsError",
+    "Prediction",
+    "SliceResult",
+    "StudyResult",
+    "Tls",
+    "write_output",
+]
 
 # Imported on first use, so that the command line and the server's steps start without gRPC.
 _HOMES = {

@@ -19,7 +19,7 @@ class _PlainText(logging.Formatter):
         return "\n".join(map(printable, record.getMessage().split("\n")))
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "covidnets",
         description="Classify chest CT as covid, healthy or other. Not a medical device.",
@@ -27,8 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (predict, serve, export, training, doctor):
         module.add_commands(commands)
-    options = parser.parse_args(arguments)
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainText())
     log.handlers, log.propagate = [handler], False

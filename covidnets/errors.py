@@ -19,6 +19,10 @@ class ServerUnreachableError(CovidNetsError):
     exit_code = 3
 
 
+class OverloadedError(CovidNetsError):
+    """The server has enough to do. The same request may succeed later."""
+
+
 class RefusedError(CovidNetsError):
     """One input gets a reason instead of a label. The reason never quotes the input."""
 

@@ -54,6 +54,8 @@ class SliceRecord(Struct, omit_defaults=True):
     member_probabilities: tuple[tuple[Probability, ...], ...] = ()
     # How far the slice lies from the validation slices; a typical one of those scores 1.
     novelty: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    # Aerated lung over the body's area. Not measured for callers who send canvases.
+    lung: Probability = 1.0
     series: str | None = None
     position: Annotated[float, Meta(ge=-1e9, le=1e9)] | None = None
     # `crop` of the upright slice was scaled into `box` on the canvas.

@@ -99,7 +99,9 @@ class Repository:
         self.root = (root or _default_root()).absolute()
 
     def numbers(self) -> list[int]:
-        return sorted(int(path.name) for path in self.root.glob("versions/*") if path.name.isdigit())
+        return sorted(
+            int(path.name) for path in self.root.glob("versions/*") if path.name.isdigit()
+        )
 
     def versions(self) -> Iterator[Version]:
         """Those that can be read, oldest first."""

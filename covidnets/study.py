@@ -17,7 +17,26 @@ HEALTHY = "healthy"
 DECIDING_SHARE = 0.2
 # The thickest slices in use. Thinner ones are averaged over it, so their noise adds no evidence.
 SLAB_MM = 10.0
+# A slice counts in full from this share of aerated lung. Slivers at the top and base count less.
+_FULL_LUNG = 0.3
 _KEY_SLICES = 4
+
+
+@dataclass(frozen=True)
+class Slices:
+    """One row per classified slice."""
+
+    probabilities: Floats  # [slices, members, classes]
+    novelty: Floats
+    lung: Floats
+    positions: Floats  # NaN for pictures
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> "Slices":
+        return Slices(*(column[rows] for column in vars(self).values()))
+
+    @property
+    def weights(self) -> Floats:
+        return np.clip(self.lung / _FULL_LUNG, 0.01, 1)
 
 
 @dataclass(frozen=True)
@@ -46,18 +65,16 @@ def log_of(probabilities: Floats) -> Floats:
     return np.log(np.maximum(probabilities, 1e-6))
 
 
-def weigh(
-    probabilities: Floats, novelty: Floats, positions: Floats, classes: Sequence[str]
-) -> Evidence:
-    """Pool probabilities of shape [slices, members, classes]. Pictures have NaN positions."""
-    lengths = np.ones(len(probabilities))
-    if not np.isnan(positions).any():
-        probabilities, lengths = _slabs(probabilities, positions)
-    members = np.stack([_pool(member, lengths, classes) for member in probabilities.swapaxes(0, 1)])
+def weigh(slices: Slices, classes: Sequence[str]) -> Evidence:
+    probabilities, weights = slices.probabilities, slices.weights
+    if not np.isnan(slices.positions).any():
+        weights = weights * _lengths(slices.positions)
+        probabilities = _slab_means(probabilities, slices.positions, weights)
+    members = np.stack([_pool(member, weights, classes) for member in probabilities.swapaxes(0, 1)])
     return Evidence(
-        pooled=_pool(probabilities.mean(1), lengths, classes),
+        pooled=_pool(probabilities.mean(1), weights, classes),
         disagreement=float(np.abs(members - members[:, None]).sum(-1).max() / 2),
-        novelty=float(np.median(novelty)),
+        novelty=float(np.average(slices.novelty, weights=weights)),
     )
 
 
@@ -81,50 +98,57 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
     if any([len(row) for row in record.member_probabilities] != shape for record in used):
         raise BadInputError("a record's member_probabilities do not fit the model that it names")
 
-    probabilities = np.array([record.member_probabilities for record in used])
-    positions = np.array([record.position for record in used], float)
-    novelty = np.array([record.novelty or 0 for record in used], float)
-    evidence = weigh(probabilities, novelty, positions, model.classes)
+    slices = Slices(
+        np.array([record.member_probabilities for record in used]),
+        np.array([record.novelty or 0 for record in used], float),
+        np.array([record.lung for record in used]),
+        np.array([record.position for record in used], float),
+    )
+    evidence = weigh(slices, model.classes)
     calibrated = rule.calibrated(evidence.pooled)
     best = int(calibrated.argmax())
     reasons = doubts(evidence, rule)
     # What decides a healthy verdict is how little its most suspicious slices show.
-    support = probabilities.mean(1)[:, best] * (-1 if model.classes[best] == HEALTHY else 1)
+    share = slices.probabilities.mean(1)[:, best]
+    support = slices.weights * (1 - share if model.classes[best] == HEALTHY else share)
     return Verdict(
         label=UNCERTAIN if reasons else model.classes[best],
         probabilities=dict(zip(model.classes, calibrated.round(6).tolist(), strict=True)),
         uncertain_because=reasons,
-        key_slices=tuple(rows[index] for index in _strongest(support, positions)),
+        key_slices=tuple(rows[index] for index in _strongest(support, slices.positions)),
         classified_slices=len(used),
         calibrated=model.calibration_sha256 is not None,
         model=model.id,
     )
 
 
-def _slabs(probabilities: Floats, positions: Floats) -> tuple[Floats, Floats]:
-    """Each slice's mean over the slab around it, and the length of lung that it stands for."""
-    order = np.argsort(positions, kind="stable")
-    positions, probabilities = positions[order], probabilities[order]
+def _lengths(positions: Floats) -> Floats:
+    """The millimetres that each slice stands for. Copies of one slice share theirs."""
     levels, level_of, copies = np.unique(positions, return_inverse=True, return_counts=True)
     gaps = np.gradient(levels) if len(levels) > 1 else np.ones(1)
-    lengths = (np.minimum(gaps, SLAB_MM) / copies)[level_of]
-    first = np.searchsorted(positions, positions - SLAB_MM / 2, "left")
-    last = np.searchsorted(positions, positions + SLAB_MM / 2, "right")
-    totals = np.insert((probabilities * lengths[:, None, None]).cumsum(0), 0, 0, axis=0)
-    sums = totals[last] - totals[first]
-    return sums / np.maximum(sums.sum(-1, keepdims=True), 1e-30), lengths
+    return np.asarray(np.clip(gaps, 0.01, SLAB_MM) / copies)[level_of]
 
 
-def _pool(probabilities: Floats, lengths: Floats, classes: Sequence[str]) -> Floats:
+def _slab_means(probabilities: Floats, positions: Floats, weights: Floats) -> Floats:
+    order = np.argsort(positions, kind="stable")
+    first = np.searchsorted(positions[order], positions - SLAB_MM / 2, "left")
+    last = np.searchsorted(positions[order], positions + SLAB_MM / 2, "right")
+    totals = np.insert((probabilities * weights[:, None, None])[order].cumsum(0), 0, 0, axis=0)
+    sums: Floats = totals[last] - totals[first]
+    sums /= np.maximum(sums.sum(-1, keepdims=True), 1e-30)
+    return sums
+
+
+def _pool(probabilities: Floats, weights: Floats, classes: Sequence[str]) -> Floats:
     if HEALTHY not in classes:
-        return np.asarray(np.average(probabilities, 0, lengths))
+        return np.asarray(np.average(probabilities, 0, weights))
     healthy = classes.index(HEALTHY)
     illness = 1 - probabilities[:, healthy]
     order = np.argsort(-illness, kind="stable")
-    covered = np.minimum(lengths[order].cumsum() / lengths.sum(), DECIDING_SHARE)
+    covered = np.minimum(weights[order].cumsum() / weights.sum(), DECIDING_SHARE)
     ill = np.average(illness[order], weights=np.diff(covered, prepend=0))
     # Which disease it is, is up to all slices that show one; clear slices have almost no say.
-    pooled: Floats = (lengths * illness**2) @ probabilities + 1e-12
+    pooled: Floats = (weights * illness**2) @ probabilities + 1e-12
     pooled[healthy] = 0
     pooled *= ill / pooled.sum()
     pooled[healthy] = 1 - ill

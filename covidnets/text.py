@@ -1,4 +1,4 @@
-"""Text for terminals and spreadsheets."""
+"""Text for terminals, spreadsheets and Markdown."""
 
 from collections.abc import Container, Sequence
 
@@ -26,3 +26,9 @@ def aligned(rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> str:
         + "\n"
         for row in cells
     )
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = rows
+    lines = [header, ["---"] * len(header), *body]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

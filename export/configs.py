@@ -37,12 +37,13 @@ def network_config(name: str, engine: str, graph: onnx.GraphProto, native_plan: 
     if engine != "fused-cpu":
         config.instance_group[0].kind = model_config_pb2.ModelInstanceGroup.KIND_GPU
         config.dynamic_batching.ClearField("preferred_batch_size")
-        config.dynamic_batching.default_queue_policy.max_queue_size = 1024
     if native_plan:
         from covidnets.export.tensorrt import plan_config
 
         del config.input[1:]
-        shapes = {value.name: value.type.tensor_type.shape for value in (*graph.input, *graph.output)}
+        shapes = {
+            value.name: value.type.tensor_type.shape for value in (*graph.input, *graph.output)
+        }
         for tensor in (*config.input, *config.output):
             tensor.dims[:] = [size.dim_value for size in shapes[tensor.name].dim[1:]]
         plan_config(config)
@@ -82,15 +83,12 @@ def _ensemble(model: ModelInfo, native_plan: bool) -> Config:
 
 
 def _canvas_ensemble(ensemble: Config, model: ModelInfo) -> Config:
-    """The same ensemble without its first step, for callers who already hold canvases."""
+    """The same ensemble, for callers who already hold canvases."""
     config = model_config_pb2.ModelConfig()
     config.CopyFrom(ensemble)
     config.name = CANVAS_MODEL
-    del config.input[:], config.ensemble_scheduling.step[0]
+    del config.input[:]
     config.input.add(name=INPUT, data_type=model_config_pb2.TYPE_UINT8, dims=model.canvas)
-    *networks, combine = config.ensemble_scheduling.step
-    del combine.input_map["DRAFT"]
-    for step in networks:
-        step.input_map.clear()
-        step.input_map[INPUT] = INPUT
+    config.ensemble_scheduling.step[0].input_map.clear()
+    config.ensemble_scheduling.step[0].input_map["ENSEMBLE_CANVAS"] = INPUT
     return config

@@ -69,7 +69,9 @@ def check(engine: Engine, reference: Reference) -> dict[str, float]:
     return found
 
 
-def _relative(found: NDArray[np.float32], expected: NDArray[np.float32], floor: float = 1e-6) -> float:
+def _relative(
+    found: NDArray[np.float32], expected: NDArray[np.float32], floor: float = 1e-6
+) -> float:
     error, size = (
         np.linalg.norm(values.reshape(len(values), -1), axis=1)
         for values in (found - expected, expected)

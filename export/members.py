@@ -43,7 +43,9 @@ def read_graphs(paths: Sequence[Path]) -> list[Graph]:
 
 def _read(path: Path) -> Graph:
     try:
-        model = onnx.load(path, load_external_data=False) if path.suffix == ".onnx" else _trace(path)
+        model = (
+            onnx.load(path, load_external_data=False) if path.suffix == ".onnx" else _trace(path)
+        )
         facts = json.loads({item.key: item.value for item in model.metadata_props}[_METADATA_KEY])
     except (OSError, DecodeError, KeyError) as error:
         raise DataError(f"{path} is not an ONNX file from `covidnets export`: {error}") from error

@@ -32,13 +32,17 @@ from covidnets.weights import SHIPPED, calibration_name, checkpoints_in
 log = logging.getLogger(__name__)
 
 
-def export(repository: Repository, paths: Sequence[Path] = (), engine: str | None = None) -> Version:
+def export(
+    repository: Repository, paths: Sequence[Path] = (), engine: str | None = None
+) -> Version:
     """Publish the checkpoints (by default the shipped ones) as the repository's current version."""
     with repository.locked():
         return export_while_locked(repository, paths, engine)
 
 
-def export_while_locked(repository: Repository, paths: Sequence[Path], engine: str | None) -> Version:
+def export_while_locked(
+    repository: Repository, paths: Sequence[Path], engine: str | None
+) -> Version:
     paths = checkpoints_in(paths)
     engine = engines.choose(engine)
     log.info("exporting %s for the %s engine", ", ".join(path.name for path in paths), engine)
@@ -52,12 +56,16 @@ def export_while_locked(repository: Repository, paths: Sequence[Path], engine: s
                 # Under its own name too, so that this version's ONNX files can be exported again.
                 for copy in (draft / CALIBRATION, draft / "onnx" / calibration.name):
                     write_atomically(copy, calibration.read_bytes())
-            served = [path for path in draft.rglob("*") if path.is_file() and path.suffix != ".onnx"]
+            served = [
+                path for path in draft.rglob("*") if path.is_file() and path.suffix != ".onnx"
+            ]
             digests = {str(path.relative_to(draft)): sha256_of(path) for path in sorted(served)}
             manifest = Manifest(model, paths == list(SHIPPED), parity, digests)
             write_atomically(draft / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
     except OSError as error:
-        raise ExportError(f"cannot write to {repository.root}, so nothing was published: {error}") from error
+        raise ExportError(
+            f"cannot write to {repository.root}, so nothing was published: {error}"
+        ) from error
     return Version.at(repository.root / "current")
 
 
@@ -75,7 +83,9 @@ def _find_calibration(paths: Sequence[Path], graphs: Sequence[Graph]) -> Path | 
     return None
 
 
-def _describe(graphs: Sequence[Graph], number: int, engine: str, calibration: Path | None) -> ModelInfo:
+def _describe(
+    graphs: Sequence[Graph], number: int, engine: str, calibration: Path | None
+) -> ModelInfo:
     seen: Counter[str] = Counter()
     members = []
     for graph in graphs:
@@ -96,7 +106,9 @@ def _describe(graphs: Sequence[Graph], number: int, engine: str, calibration: Pa
     )
 
 
-def _write_models(draft: Path, model: ModelInfo, graphs: Sequence[Graph]) -> dict[str, dict[str, float]]:
+def _write_models(
+    draft: Path, model: ModelInfo, graphs: Sequence[Graph]
+) -> dict[str, dict[str, float]]:
     triton = installed_triton()
     native_plan = model.engine == "tensorrt" and triton is not None and triton.has_tensorrt_backend
     for config in configs.shared_configs(model, native_plan):
@@ -106,8 +118,14 @@ def _write_models(draft: Path, model: ModelInfo, graphs: Sequence[Graph]) -> dic
         config = configs.network_config(member.name, model.engine, graph.model.graph, native_plan)
         folder = _write_model(draft, config, "network", model.version)
         write_atomically(draft / "onnx" / f"{member.name}.onnx", graph.model.SerializeToString())
-        found = engines.build_and_gate(model.engine, graph.model, folder / engine_file(model.engine))
-        log.info("%s passed the parity gate: probabilities within %.1g", member.name, found["probabilities"])
+        found = engines.build_and_gate(
+            model.engine, graph.model, folder / engine_file(model.engine)
+        )
+        log.info(
+            "%s passed the parity gate: probabilities within %.1g",
+            member.name,
+            found["probabilities"],
+        )
         parity[member.name] = found
     return parity
 

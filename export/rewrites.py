@@ -59,7 +59,9 @@ class _Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
 
-    def node(self, op: str, *inputs: str | NDArray[Any], output: str = "", **attributes: Any) -> str:
+    def node(
+        self, op: str, *inputs: str | NDArray[Any], output: str = "", **attributes: Any
+    ) -> str:
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         output = output or f"{op.lower()}{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, names, [output], output, **attributes))

@@ -13,7 +13,16 @@ from covidnets.calibration import Calibration, FeatureSpace
 from covidnets.errors import DataError, SkippedError
 from covidnets.files import sha256_of
 from covidnets.imaging.screen import Measures, ScreenLimits, fit_limits, screen
-from covidnets.study import DECIDING_SHARE, HEALTHY, Evidence, Floats, StudyRule, doubts, log_of, weigh
+from covidnets.study import (
+    DECIDING_SHARE,
+    HEALTHY,
+    Floats,
+    Slices,
+    StudyRule,
+    doubts,
+    log_of,
+    weigh,
+)
 from covidnets.training.checkpoint import load_ensemble
 from covidnets.training.examples import Examples, score
 from covidnets.weights import calibration_name
@@ -34,30 +43,29 @@ def calibrate(paths: Sequence[Path], validation: Examples) -> Path:
     checkpoints = load_ensemble(paths)
     classes = checkpoints[0].classes
     if any(checkpoint.training_slices & validation.digests for checkpoint in checkpoints):
-        raise DataError("the networks were trained on these slices: give the fold that was held out")
+        raise DataError(
+            "the networks were trained on these slices: give the fold that was held out"
+        )
     log.info("calibrating on %d validation slices", len(validation.labels))
     limits = fit_limits(validation.measures)
     kept = np.array([_passes(measures, limits) for measures in validation.measures])
-    labels, people, studies, positions = (
-        column.numpy()[kept]
-        for column in (validation.labels, validation.people, validation.studies, validation.positions)
-    )
-    scores = [score(checkpoint.network, validation.canvases[kept]) for checkpoint in checkpoints]
+    labels, people = validation.labels.numpy(), validation.people.numpy()
+    scores = [score(checkpoint.network, validation.canvases) for checkpoint in checkpoints]
     probabilities = np.stack([each for each, _ in scores], 1)
     spaces, novelties = zip(*(fit_space(features, people) for _, features in scores), strict=True)
+    slices = validation.scored(probabilities, np.mean(novelties, 0))
 
-    rows = [np.flatnonzero(studies == study) for study in np.unique(studies)]
+    rows = [own[kept[own]] for own in validation.rows_by_study() if kept[own].any()]
     truth = np.array([labels[own[0]] for own in rows])
-    novelty = np.mean(novelties, 0)
-    evidence = [weigh(probabilities[own], novelty[own], positions[own], classes) for own in rows]
-    rule = fit_rule([probabilities[own] for own in rows], evidence, truth, classes)
+    rule = fit_rule([slices[own] for own in rows], truth, classes)
 
+    evidence = [weigh(slices[own], classes) for own in rows]
     uncertain = np.array([bool(doubts(each, rule)) for each in evidence])
     right = np.array([rule.calibrated(each.pooled).argmax() for each in evidence]) == truth
     measured = {
         "slices": len(kept),
         "slices_turned_away": int((~kept).sum()),
-        "slices_right": int((probabilities.mean(1).argmax(1) == labels).sum()),
+        "slices_right": int((kept & (probabilities.mean(1).argmax(1) == labels)).sum()),
         "studies": len(rows),
         "studies_uncertain": int(uncertain.sum()),
         "studies_right": int((right & ~uncertain).sum()),
@@ -65,11 +73,17 @@ def calibrate(paths: Sequence[Path], validation: Examples) -> Path:
     weights = [sha256_of(path) for path in paths]
     path = paths[0].with_name(calibration_name(weights))
     Calibration(limits, rule, dict(zip(weights, spaces, strict=True)), dict(measured)).save(path)
-    log.info("wrote %s: %s", path, ", ".join(f"{n} {key.replace('_', ' ')}" for key, n in measured.items()))
+    log.info(
+        "wrote %s: %s",
+        path,
+        ", ".join(f"{n} {key.replace('_', ' ')}" for key, n in measured.items()),
+    )
     return path
 
 
-def fit_space(features: NDArray[np.float32], people: NDArray[np.int64]) -> tuple[FeatureSpace, Floats]:
+def fit_space(
+    features: NDArray[np.float32], people: NDArray[np.int64]
+) -> tuple[FeatureSpace, Floats]:
     """The space of all slices, and each slice's novelty in a space fitted without its person."""
 
     def space_of(rows: NDArray[np.float32]) -> FeatureSpace:
@@ -83,12 +97,15 @@ def fit_space(features: NDArray[np.float32], people: NDArray[np.int64]) -> tuple
         own = parts == part
         residuals[own] = space_of(features if own.all() else features[~own]).novelty(features[own])
     typical = max(float(np.median(residuals)), 1e-6)
-    return replace(space_of(features), typical_residual=np.array([typical], "f")), residuals / typical
+    return replace(
+        space_of(features), typical_residual=np.array([typical], "f")
+    ), residuals / typical
 
 
 def fit_rule(
-    studies: Sequence[Floats], evidence: Sequence[Evidence], truth: NDArray[np.int64], classes: Sequence[str]
+    studies: Sequence[Slices], truth: NDArray[np.int64], classes: Sequence[str]
 ) -> StudyRule:
+    evidence = [weigh(study, classes) for study in studies]
     pooled = np.array([each.pooled for each in evidence])
     rule = _fit_scaling((pooled, _diluted(studies, truth, classes)), truth)
 
@@ -108,21 +125,27 @@ def fit_rule(
     )
 
 
-def _diluted(studies: Sequence[Floats], truth: NDArray[np.int64], classes: Sequence[str]) -> Floats:
+def _diluted(studies: Sequence[Slices], truth: NDArray[np.int64], classes: Sequence[str]) -> Floats:
     """Each study as part of a full series, whose other slices come from healthy patients.
 
     The data set's slices were picked to show disease; a scanner's series is not.
     """
-    healthy = [study for study, label in zip(studies, truth, strict=True) if classes[label] == HEALTHY]
+    healthy = [
+        study for study, label in zip(studies, truth, strict=True) if classes[label] == HEALTHY
+    ]
     rng = np.random.default_rng(0)
     pooled = []
     for study, label in zip(studies, truth, strict=True):
         if healthy and classes[label] != HEALTHY:
             clear = healthy[rng.integers(len(healthy))]
-            count = round(len(study) * (1 / rng.uniform(DECIDING_SHARE, 0.6) - 1))
-            study = np.concatenate([study, clear[np.arange(count) % len(clear)]])
-        unknown = np.full(len(study), np.nan)
-        pooled.append(weigh(study, np.zeros(len(study)), unknown, classes).pooled)
+            count = round(len(study.lung) * (1 / rng.uniform(DECIDING_SHARE, 0.6) - 1))
+            filler = clear[np.arange(count) % len(clear.lung)]
+            mixed = map(
+                np.concatenate, zip(vars(study).values(), vars(filler).values(), strict=True)
+            )
+            study = Slices(*mixed)
+            study.positions[:] = np.nan
+        pooled.append(weigh(study, classes).pooled)
     return np.array(pooled)
 
 
@@ -137,7 +160,9 @@ def _fit_scaling(versions: Sequence[Floats], truth: NDArray[np.int64]) -> StudyR
 
     def loss(values: Floats) -> float:
         found = log_of(rule_of(values).calibrated(np.stack(versions)))
-        return float(-(weights * found[:, np.arange(len(truth)), truth]).sum() + values @ values / 2)
+        return float(
+            -(weights * found[:, np.arange(len(truth)), truth]).sum() + values @ values / 2
+        )
 
     return rule_of(minimize(loss, np.zeros(1 + versions[0].shape[1])).x)
 

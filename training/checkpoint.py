@@ -68,7 +68,14 @@ class Checkpoint:
             network.load_state_dict(tensors)
         except OSError as error:
             raise DataError(f"cannot read the checkpoint {path}: {error}") from error
-        except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError, UsageError) as error:
+        except (
+            SafetensorError,
+            KeyError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+            UsageError,
+        ) as error:
             raise DataError(f"{path} is not a whole covidnets checkpoint ({error})") from error
         return cls(network.eval(), classes, canvas, hashes, description.get("training"))
 

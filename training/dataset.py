@@ -91,7 +91,9 @@ def classes_of(folders: Sequence[Folder], wanted: Sequence[str] = ()) -> tuple[s
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
+    return [
+        path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))
+    ]
 
 
 def _is_slice(source: Source) -> bool:

@@ -41,7 +41,9 @@ def choose_slices(
 ) -> tuple[list[Labelled], list[Labelled]]:
     """The slices to score, and the split's other training slices."""
     folders, classes = find_folders(data), checkpoints[0].classes
-    entries = read_split(split, folders) if split else [Entry(each, each.name, True) for each in folders]
+    entries = (
+        read_split(split, folders) if split else [Entry(each, each.name, True) for each in folders]
+    )
     if unknown := {entry.folder.label for entry in entries} - set(classes):
         log.info("leaving out the classes that the model lacks: %s", ", ".join(sorted(unknown)))
     entries = [entry for entry in entries if entry.folder.label in classes]
@@ -113,7 +115,9 @@ def evaluate(
         },
         "subgroups": _subgroups(entries, by_slice, classes),
         "perturbed_slices": len(sample),
-        "labels_changed": _labels_changed(client, {slices[i].source: results[i].label for i in sample}),
+        "labels_changed": _labels_changed(
+            client, {slices[i].source: results[i].label for i in sample}
+        ),
     }
 
 
@@ -138,7 +142,9 @@ def _answers(
     )
 
 
-def _subgroups(entries: Sequence[Entry], answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]]:
+def _subgroups(
+    entries: Sequence[Entry], answers: Answers, classes: Sequence[str]
+) -> list[dict[str, Any]]:
     """By class too, since a shortcut shows where a class meets an unusual value."""
     groups = []
     for column in entries[0].extra:
@@ -152,7 +158,15 @@ def _subgroups(entries: Sequence[Entry], answers: Answers, classes: Sequence[str
                 if len(own.truth):
                     counts = {"people": len(set(own.people)), "slices": len(own.truth)}
                     accuracy = float(np.mean(own.predicted == index))
-                    groups.append({"column": column, "value": str(value), "class": label, **counts, "accuracy": accuracy})
+                    groups.append(
+                        {
+                            "column": column,
+                            "value": str(value),
+                            "class": label,
+                            **counts,
+                            "accuracy": accuracy,
+                        }
+                    )
     return groups
 
 

@@ -14,6 +14,7 @@ from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.prepare import prepare
 from covidnets.imaging.screen import Measures
+from covidnets.study import Floats, Slices
 from covidnets.training.dataset import digest
 from covidnets.training.networks import Network
 from covidnets.training.split_file import Entry
@@ -32,6 +33,15 @@ class Examples:
     positions: Tensor
     digests: frozenset[bytes]
     measures: tuple[Measures, ...]
+
+    def scored(self, probabilities: Floats, novelty: Floats | None = None) -> Slices:
+        """As the study rule reads them, given probabilities of shape [slices, members, classes]."""
+        lung = np.array([measures.lung for measures in self.measures])
+        novelty = np.zeros(len(lung)) if novelty is None else novelty
+        return Slices(probabilities, novelty, lung, self.positions.numpy())
+
+    def rows_by_study(self) -> list[NDArray[np.intp]]:
+        return [np.flatnonzero(self.studies == study) for study in self.studies.unique()]
 
 
 def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize) -> Examples:
@@ -59,7 +69,9 @@ def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: Canvas
     canvases, boxes, labels, persons, groups, positions = (
         torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
     )
-    return Examples(canvases, boxes, labels, persons, groups, positions, frozenset(digests), tuple(measures))
+    return Examples(
+        canvases, boxes, labels, persons, groups, positions, frozenset(digests), tuple(measures)
+    )
 
 
 def best_device() -> torch.device:

@@ -33,7 +33,7 @@ _VALIDATIONS = 5
 def fit(
     network: Network,
     training: Examples,
-    validation: Examples,
+    validation: Examples | None,
     recipe: Recipe,
     seed: int,
     state_path: Path,
@@ -56,7 +56,9 @@ def fit(
     saved = time.monotonic()
     losses = []
     steps = len(batches)
-    bar = tqdm(range(first, steps), network.architecture, steps, initial=first, disable=bool(rank) or None)
+    bar = tqdm(
+        range(first, steps), network.architecture, steps, initial=first, disable=bool(rank) or None
+    )
     for step in bar:
         scale = recipe.scales[step * len(recipe.scales) // steps]
         for group in optimiser.param_groups:
@@ -81,7 +83,7 @@ def fit(
         if epoch > step * recipe.epochs // steps:
             line = f"epoch {epoch}/{recipe.epochs}, loss {torch.stack(losses).mean():.3f}"
             # Validation costs a tenth of an epoch, so a run has only a few.
-            if epoch * _VALIDATIONS % recipe.epochs < _VALIDATIONS:
+            if validation and epoch * _VALIDATIONS % recipe.epochs < _VALIDATIONS:
                 answers = score(network, validation.canvases, scale)[0].argmax(1)
                 line += f", validation accuracy {(answers == validation.labels.numpy()).mean():.1%}"
             with bar.external_write_mode():

@@ -9,9 +9,10 @@ import msgspec
 from matplotlib.figure import Figure
 
 from covidnets.files import write_atomically
+from covidnets.text import markdown
 from covidnets.training.metrics import PER_CLASS, Answers, confusion, roc
 from covidnets.training.paper import BASELINE_OF, ENSEMBLES, NETWORKS, PUBLISHED, TASKS
-from covidnets.training.tables import HEADLINE, markdown, per_class_rows, percent, titles, with_interval
+from covidnets.training.tables import HEADLINE, per_class_rows, percent, titles, with_interval
 from covidnets.training.train import Settings
 
 FORMAT_VERSION = 1
@@ -20,7 +21,9 @@ Results = dict[str, dict[str, Any]]
 
 def draw_task(answers: dict[str, Answers], classes: Sequence[str], folder: Path) -> None:
     matrices = Figure((3 * len(answers), 3.2), layout="constrained")
-    for axes, (name, found) in zip(matrices.subplots(1, len(answers), squeeze=False)[0], answers.items(), strict=True):
+    for axes, (name, found) in zip(
+        matrices.subplots(1, len(answers), squeeze=False)[0], answers.items(), strict=True
+    ):
         counts = confusion(found)[:, :-1]
         axes.imshow(counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=1.6)
         for row, line in enumerate(counts):
@@ -50,7 +53,10 @@ def write_report(results: Results, costs: Results, settings: Settings, output: P
         "resampling people. The paper's test patients are not known, so its split differs.\n",
     ]
     for task in TASKS:
-        parts += [f"## {task}\n", *(_task(task, results[task]) if task in results else ["Not run.\n"])]
+        parts += [
+            f"## {task}\n",
+            *(_task(task, results[task]) if task in results else ["Not run.\n"]),
+        ]
     rows = [
         [name, f"{cost['parameters']:,}", f"{cost['latency_ms']:.1f}", cost["device"]]
         for name, cost in costs.items()
@@ -61,7 +67,12 @@ def write_report(results: Results, costs: Results, settings: Settings, output: P
         *(_claim(network, baseline, results, costs) for network, baseline in BASELINE_OF.items()),
     ]
     write_atomically(output / "report.md", "\n".join(parts))
-    document = {"format_version": FORMAT_VERSION, "recipe": asdict(recipe), "tasks": results, "costs": costs}
+    document = {
+        "format_version": FORMAT_VERSION,
+        "recipe": asdict(recipe),
+        "tasks": results,
+        "costs": costs,
+    }
     write_atomically(output / "results.json", msgspec.json.format(msgspec.json.encode(document)))
 
 
@@ -71,12 +82,16 @@ def _task(task: str, models: Results) -> list[str]:
         rows = [[level, *titles(HEADLINE)]]
         for name in (*NETWORKS, *ENSEMBLES):
             found = models.get(name, {}).get(level)
-            rows.append([name, *(with_interval(found, key) if found else "not run" for key in HEADLINE)])
+            rows.append(
+                [name, *(with_interval(found, key) if found else "not run" for key in HEADLINE)]
+            )
         if level == "slices" and task in PUBLISHED:
             title, figures = PUBLISHED[task]
             rows.append([title, *map(str, figures), "", ""])
         parts.append(markdown(rows))
-    rows = [[name, *row] for name, found in models.items() for row in per_class_rows(found["slices"])]
+    rows = [
+        [name, *row] for name, found in models.items() for row in per_class_rows(found["slices"])
+    ]
     parts.append(markdown([["slices", "class", *titles(PER_CLASS)], *rows]))
     return [*parts, f"![Confusion matrices]({task}/confusion.png)\n![ROC curves]({task}/roc.png)\n"]
 
@@ -94,7 +109,9 @@ def _claim(network: str, baseline: str, results: Results, costs: Results) -> str
         ours["intervals"]["accuracy"][0] > theirs["intervals"]["accuracy"][1]
         for ours, theirs in pairs.values()
     )
-    cheaper = all(costs[network][key] < costs[baseline][key] for key in ("parameters", "latency_ms"))
+    cheaper = all(
+        costs[network][key] < costs[baseline][key] for key in ("parameters", "latency_ms")
+    )
     verdict = "holds" if cheaper and min(leads.values()) > 0 else "does not hold"
     points = ", ".join(f"{percent(lead)} on {task}" for task, lead in leads.items())
     return (

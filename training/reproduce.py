@@ -25,7 +25,9 @@ from covidnets.training.split_file import Entry
 from covidnets.training.train import Settings, train_networks
 
 
-def reproduce(entries: Sequence[Entry], tasks: Sequence[str], settings: Settings, output: Path) -> None:
+def reproduce(
+    entries: Sequence[Entry], tasks: Sequence[str], settings: Settings, output: Path
+) -> None:
     """Train and score what `output` does not yet hold, rewriting the report after each task."""
     results: dict[str, Any] = {}
     costs: dict[str, Any] = {}
@@ -63,7 +65,9 @@ def _test_probabilities(path: Path, test: Examples) -> Floats:
     if not kept.exists():
         checkpoint = Checkpoint.load(path)
         if checkpoint.training_slices & test.digests:
-            raise DataError(f"{path} was trained on test slices: the split has a person on both sides")
+            raise DataError(
+                f"{path} was trained on test slices: the split has a person on both sides"
+            )
         buffer = io.BytesIO()
         np.save(buffer, score(checkpoint.network, test.canvases)[0])
         write_atomically(kept, buffer.getvalue())
@@ -76,11 +80,8 @@ def _by_slice(probabilities: Floats, test: Examples) -> Answers:
 
 def _by_study(slices: Answers, test: Examples, classes: Sequence[str]) -> Answers:
     """The server's study rule, without its calibration and its option of being uncertain."""
-    studies, positions = test.studies.numpy(), test.positions.numpy()
-    rows = [np.flatnonzero(studies == study) for study in np.unique(studies)]
-    pooled = np.array(
-        [weigh(slices.probabilities[own, None], np.zeros(1), positions[own], classes).pooled for own in rows]
-    )
+    rows, scored = test.rows_by_study(), test.scored(slices.probabilities[:, None])
+    pooled = np.array([weigh(scored[own], classes).pooled for own in rows])
     first = slices[np.array([own[0] for own in rows])]
     return Answers(first.truth, pooled.argmax(1), pooled, first.people)
 
@@ -96,5 +97,7 @@ def _cost(path: Path, test: Examples) -> dict[str, Any]:
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
         "latency_ms": 1000 * statistics.median(seconds[2:]),
-        "device": torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads",
+        "device": torch.cuda.get_device_name()
+        if gpu
+        else f"CPU, {torch.get_num_threads()} threads",
     }

@@ -23,7 +23,8 @@ _SAME_PERSON = 0.72
 
 def find_people(folders: Sequence[Folder]) -> list[list[Folder]]:
     signatures = [
-        _signatures(folder) for folder in tqdm(folders, "comparing", unit=" folders", disable=None, leave=False)
+        _signatures(folder)
+        for folder in tqdm(folders, "comparing", unit=" folders", disable=None, leave=False)
     ]
     pairs = [
         (first, second)
@@ -45,7 +46,9 @@ def _likeness(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
 
 
 def _signatures(folder: Folder) -> NDArray[np.float32]:
-    found = [_signature(each.grey[prepare(each, CanvasSize()).crop.region]) for each in folder.readable()]
+    found = [
+        _signature(each.grey[prepare(each, CanvasSize()).crop.region]) for each in folder.readable()
+    ]
     return np.array(found[:: len(found) // _SLICES_PER_FOLDER + 1], np.float32)
 
 

@@ -122,4 +122,6 @@ def _whole(number: str) -> str:
 
 
 def _key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("\\", "/").strip("/").split())
+    return " ".join(
+        unicodedata.normalize("NFC", name).casefold().replace("\\", "/").strip("/").split()
+    )

@@ -17,7 +17,9 @@ FOLDS = 5
 TEST_SHARE = 0.4
 
 
-def make_split(folders: Sequence[Folder], test_share: float = TEST_SHARE, seed: int = 0) -> list[Entry]:
+def make_split(
+    folders: Sequence[Folder], test_share: float = TEST_SHARE, seed: int = 0
+) -> list[Entry]:
     """Each class is divided on its own, so that all sides and folds have its share of people."""
     by_class = defaultdict(list)
     for person in find_people(folders):

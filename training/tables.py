@@ -32,28 +32,31 @@ def per_class_rows(summary: Summary) -> list[list[str]]:
     ]
 
 
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    header, *body = rows
-    lines = [header, ["---"] * len(header), *body]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def evaluation_text(report: dict[str, Any]) -> str:
     levels = report["slices"], report["studies"]
     classes = list(report["slices"]["per_class"])
     tables: list[list[list[str]]] = [
         [
             ["% (95% interval)", "slices", "studies"],
-            *([*titles([name]), *(with_interval(each, name) for each in levels)] for name in HEADLINE),
+            *(
+                [*titles([name]), *(with_interval(each, name) for each in levels)]
+                for name in HEADLINE
+            ),
             ["right", *(f"{each['right']} of {each['count']}" for each in levels)],
             ["refused or uncertain", *(str(each["unanswered"]) for each in levels)],
         ],
         [["slices, %", *titles(PER_CLASS)], *per_class_rows(report["slices"])],
         [
             ["slices, called", *classes, "refused"],
-            *([label, *map(str, row)] for label, row in zip(classes, levels[0]["confusion"], strict=True)),
+            *(
+                [label, *map(str, row)]
+                for label, row in zip(classes, levels[0]["confusion"], strict=True)
+            ),
         ],
-        [["baseline", "accuracy, %"], *([name, percent(x)] for name, x in report["baselines"].items())],
+        [
+            ["baseline", "accuracy, %"],
+            *([name, percent(x)] for name, x in report["baselines"].items()),
+        ],
         [
             ["subgroup", "people", "slices", "accuracy, %"],
             *(

@@ -41,7 +41,9 @@ class Settings:
             architecture_named(name)
         # The networks halve the canvas five times.
         if min(self.canvas.height, self.canvas.width) * min(self.recipe.scales) < 32:
-            raise UsageError(f"the canvas needs sides of {32 / min(self.recipe.scales):.0f} or more")
+            raise UsageError(
+                f"the canvas needs sides of {32 / min(self.recipe.scales):.0f} or more"
+            )
 
 
 @contextmanager
@@ -90,7 +92,11 @@ def train_networks(
 
 
 def _train_one(
-    path: Path, classes: tuple[str, ...], training: Examples, validation: Examples, settings: Settings
+    path: Path,
+    classes: tuple[str, ...],
+    training: Examples,
+    validation: Examples,
+    settings: Settings,
 ) -> None:
     recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
     run = fingerprint(path.stem, training, recipe, seed)

@@ -8,7 +8,9 @@ from typing import TypeAlias
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def command(commands: Commands, run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
+def command(
+    commands: Commands, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
     """A command named and described by the function that runs it."""
     parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)

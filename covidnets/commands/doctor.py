@@ -48,7 +48,11 @@ def _triton() -> str:
 
     triton = find_triton()
     where = "the bundled server" if triton.bundled else str(triton.executable)
-    limit = "" if triton.safe_on_a_network else ", loopback only; a network needs the container in deploy/"
+    limit = (
+        ""
+        if triton.safe_on_a_network
+        else ", loopback only; a network needs the container in deploy/"
+    )
     return where + limit
 
 

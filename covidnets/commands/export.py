@@ -24,7 +24,9 @@ def add_commands(commands: Commands) -> None:
     )
     add_repository(parser)
     parser = command(commands, rollback)
-    parser.add_argument("version", nargs="?", type=positive, help="default: the one before the current")
+    parser.add_argument(
+        "version", nargs="?", type=positive, help="default: the one before the current"
+    )
     add_repository(parser)
 
 

@@ -45,8 +45,20 @@ def _add_options(parser: ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="its gRPC address; repeat for replicas (default: start a private server)",
     )
-    add("--timeout", type=positive, default=60, metavar="SECONDS", help="per request or outage (default: 60)")
-    add("--concurrency", type=positive, default=16, metavar="N", help="requests in flight (default: 16)")
+    add(
+        "--timeout",
+        type=positive,
+        default=60,
+        metavar="SECONDS",
+        help="per request or outage (default: 60)",
+    )
+    add(
+        "--concurrency",
+        type=positive,
+        default=16,
+        metavar="N",
+        help="requests in flight (default: 16)",
+    )
     add("--tls", action="store_true", help="use TLS; the next three imply it")
     add("--tls-ca", type=Path, metavar="PEM", help="the authority that signed its certificate")
     add("--tls-cert", type=Path, metavar="PEM", help="your certificate, for mutual TLS")
@@ -114,9 +126,13 @@ def _classify(sources: "list[Source]", options: Namespace) -> int:
             hint = "" if prediction.studies else "; pictures get a report with --study-per-folder"
             log.info("wrote the results to %s%s", options.output, hint)
     classified, failed = prediction.count("ok"), prediction.count("error")
-    model = f" by model {prediction.model.id} ({prediction.model.engine})" if prediction.model else ""
+    model = (
+        f" by model {prediction.model.id} ({prediction.model.engine})" if prediction.model else ""
+    )
     skipped = prediction.count("skipped")
-    log.info("%d classified%s, %d skipped, %d failed. %s", classified, model, skipped, failed, NOTICE)
+    log.info(
+        "%d classified%s, %d skipped, %d failed. %s", classified, model, skipped, failed, NOTICE
+    )
     if lost:
         raise lost
     return 1 if failed or not classified else 0
@@ -127,7 +143,7 @@ def _progress(total: int) -> Iterator[Callable[[], object]]:
     if total > 1 and sys.stderr.isatty():
         from tqdm import tqdm
 
-        with tqdm(total=total, unit=" slices", delay=1, leave=False) as bar:
+        with tqdm(total=total, unit=" slices", leave=False) as bar:
             yield bar.update
     else:
         yield lambda: None

@@ -16,7 +16,9 @@ def add_commands(commands: Commands) -> None:
         add(f"--{name}-port", type=positive, default=port, metavar="PORT", help=f"default: {port}")
     add("--metrics-host", metavar="HOST", help="default: --host, or loopback with TLS")
     add_repository(parser)
-    add = parser.add_argument_group("TLS for gRPC; HTTP then only answers local health checks").add_argument
+    add = parser.add_argument_group(
+        "TLS for gRPC; HTTP then only answers local health checks"
+    ).add_argument
     add("--tls-cert", type=Path, metavar="PEM", help="the server's certificate")
     add("--tls-key", type=Path, metavar="PEM", help="its key")
     add("--tls-client-ca", type=Path, metavar="PEM", help="admit only clients that it signed")

@@ -48,22 +48,48 @@ def _with_data(parser: ArgumentParser) -> ArgumentParser:
 
 def _with_checkpoints(parser: ArgumentParser) -> ArgumentParser:
     text = "files, or a folder of them (default: the shipped pair)"
-    _with_data(parser).add_argument("checkpoints", nargs="*", type=Path, metavar="CHECKPOINT", help=text)
+    _with_data(parser).add_argument(
+        "checkpoints", nargs="*", type=Path, metavar="CHECKPOINT", help=text
+    )
     return parser
 
 
 def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) -> ArgumentParser:
     add = _with_data(parser).add_argument
     output = Path("runs", parser.prog.split()[-1])
-    add("--output", type=Path, default=output, metavar="DIR", help=f"resumes there (default: {output})")
+    add(
+        "--output",
+        type=Path,
+        default=output,
+        metavar="DIR",
+        help=f"resumes there (default: {output})",
+    )
     add("--split", type=Path, metavar="CSV", help="default: make one in the output folder")
     add("--fold", type=int, default=0, help="the validation fold to hold out (default: 0)")
-    add("--networks", nargs="+", choices=NETWORKS, default=networks, help=f"default: {' '.join(networks)}")
+    add(
+        "--networks",
+        nargs="+",
+        choices=NETWORKS,
+        default=networks,
+        help=f"default: {' '.join(networks)}",
+    )
     add("--recipe", choices=["default", "paper"], default=recipe, help=f"default: {recipe}")
     add("--epochs", type=positive, metavar="N", help="default: the recipe's")
     add("--batch-size", type=positive, metavar="N", help="default: the recipe's")
-    add("--canvas", type=positive, nargs=2, default=(), metavar=("HEIGHT", "WIDTH"), help="default: 253 349")
-    add("--pretrained", type=Path, metavar="PATH", help="local ImageNet weights (default: the model hub)")
+    add(
+        "--canvas",
+        type=positive,
+        nargs=2,
+        default=(),
+        metavar=("HEIGHT", "WIDTH"),
+        help="default: 253 349",
+    )
+    add(
+        "--pretrained",
+        type=Path,
+        metavar="PATH",
+        help="local ImageNet weights (default: the model hub)",
+    )
     add("--seed", type=int, default=0, help="default: 0")
     return parser
 
@@ -112,7 +138,9 @@ def calibrate(options: Namespace) -> None:
 
     paths = checkpoints_in(options.checkpoints)
     first = load_ensemble(paths)[0]
-    entries = validation_entries(read_split(options.split, find_folders(options.data)), options.fold)
+    entries = validation_entries(
+        read_split(options.split, find_folders(options.data)), options.fold
+    )
     print(calibrate(paths, load_examples(entries, first.classes, first.canvas)))
 
 
@@ -142,7 +170,9 @@ def evaluate(options: Namespace) -> None:
         report = evaluate.evaluate(client, scored, others, classes, max(options.perturbed, 0))
     served = {member["weights_sha256"] for member in (report["model"] or {}).get("members", ())}
     if served != set(map(sha256_of, paths)):
-        raise DataError("the server runs other weights, whose training slices are unknown: name them")
+        raise DataError(
+            "the server runs other weights, whose training slices are unknown: name them"
+        )
     print(evaluation_text(report), end="")
     if options.output:
         write_atomically(options.output, msgspec.json.format(msgspec.json.encode(report)))
@@ -172,7 +202,9 @@ def _settings(options: Namespace) -> "Settings":
         batch_size=options.batch_size or recipe.batch_size,
     )
     canvas = CanvasSize(*options.canvas)
-    return Settings(recipe, options.networks, canvas, options.fold, options.seed, options.pretrained)
+    return Settings(
+        recipe, options.networks, canvas, options.fold, options.seed, options.pretrained
+    )
 
 
 def _refuse_to_overwrite(path: Path | None) -> None:

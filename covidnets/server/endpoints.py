@@ -26,7 +26,9 @@ class ServerTls:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.client_ca)
             context.load_cert_chain(self.certificate, self.key, password="")
         except OSError as error:
-            raise UsageError(f"the TLS files are not a PEM certificate and its key: {error}") from error
+            raise UsageError(
+                f"the TLS files are not a PEM certificate and its key: {error}"
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Endpoints:
 
     @property
     def faces_a_network(self) -> bool:
-        return not all(ipaddress.ip_address(host).is_loopback for host, _ in self.listeners.values())
+        return not all(
+            ipaddress.ip_address(host).is_loopback for host, _ in self.listeners.values()
+        )
 
     def check(self) -> None:
         if self.tls:
@@ -62,7 +66,9 @@ class Endpoints:
                 family = socket.AF_INET6 if ":" in host else socket.AF_INET
                 socket.create_server((host, port), family=family).close()
             except (OSError, OverflowError) as error:
-                raise UsageError(f"cannot listen on {host}:{port}: choose another --{name}-port") from error
+                raise UsageError(
+                    f"cannot listen on {host}:{port}: choose another --{name}-port"
+                ) from error
 
     def options(self) -> list[str]:
         options = []

@@ -25,7 +25,10 @@ def _usable(repository: Repository) -> Version | None:
     weights = [sha256_of(path) for path in SHIPPED]
     shipped = weights, sha256_of(SHIPPED[0].with_name(calibration_name(weights)))
     exported = (
-        ([member.weights_sha256 for member in version.model.members], version.model.calibration_sha256)
+        (
+            [member.weights_sha256 for member in version.model.members],
+            version.model.calibration_sha256,
+        )
         for version in repository.versions()
     )
     return current if shipped in exported else None

@@ -1,6 +1,5 @@
 """A Triton of one's own, for the length of a call."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
@@ -24,15 +23,9 @@ def private_server(root: str | PathLike[str] | None) -> Iterator[str]:
     scratch = scratch_path()
     address = scratch / "grpc:1"
     with ExitStack() as stack:
-        output = stack.enter_context(tempfile.TemporaryFile())
-        supervisor = Supervisor(triton, private_options(address), [address], scratch, output)
+        supervisor = Supervisor(triton, private_options(address), [address], scratch)
         stack.callback(supervisor.close)
-        try:
-            supervisor.start(version)
-        except EngineError as error:
-            output.seek(0)
-            said = output.read().decode(errors="replace")[-2000:]
-            raise EngineError(f"{error}\n{said}".strip()) from error
+        supervisor.start(version)
         keeper = Thread(target=_keep_up, args=[supervisor], daemon=True)
         keeper.start()
         stack.callback(keeper.join)

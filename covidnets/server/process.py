@@ -1,18 +1,27 @@
 """One run of Triton, which leaves nothing behind however its owner ends."""
 
+import logging
+import re
 import subprocess
 import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 from typing import IO
 
 import psutil
 
 from covidnets.repository import Version
+from covidnets.server import admission
 from covidnets.server.binary import Triton
 from covidnets.server.stage import PUBLIC_MODELS, Stage, steps_of
+
+log = logging.getLogger(__name__)
+
+_LOST = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
+_NO_GPU_COMPLAINTS = re.compile(rb"CUDA|CudaDriver|pinned|Signal \(15\) received")
 
 # Reads a process group, and cleans up at the next line or when its owner's end of the pipe closes,
 # which is the only notice that SIGKILL gives. Killed backends do not free their shared memory.
@@ -37,7 +46,6 @@ class TritonProcess:
         version: Version,
         options: Sequence[str],
         scratch: Path,
-        log: IO[bytes] | None,
     ) -> None:
         scratch.mkdir(0o700)
         self._janitor = subprocess.Popen(
@@ -65,14 +73,18 @@ class TritonProcess:
                 *([] if gpu else ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]),
                 *options,
             ],
-            env=triton.environment() | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            env=triton.environment()
+            | admission.create_file(scratch / "admission")
+            | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
             stdin=subprocess.DEVNULL,
-            stdout=log or 2,
-            stderr=log,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             # Ctrl-C is for the owner, who stops Triton in the right order.
             start_new_session=True,
         )
         self._janitor.stdin.write(b"%d\n" % self._server.pid)
+        self._relay = Thread(target=_relay, args=[self._server.stdout, gpu], daemon=True)
+        self._relay.start()
 
     @property
     def running(self) -> bool:
@@ -102,10 +114,19 @@ class TritonProcess:
         self._janitor.communicate(b"\n")
         self._server.kill()
         self._server.wait()
+        self._relay.join(1)
+
+
+def _relay(output: IO[bytes], gpu: bool) -> None:
+    with output:
+        for line in output:
+            if gpu or not _NO_GPU_COMPLAINTS.search(line):
+                log.warning("Triton: %s", line.decode(errors="replace").rstrip())
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """A suspended backend is as bad as a dead one: once resumed, it answers the wrong requests."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() not in _LOST
     except psutil.NoSuchProcess:
         return False

@@ -103,7 +103,9 @@ class Service:
     def _is_ready(self, name: str, version: Version) -> bool:
         with closing(http.client.HTTPConnection(*self._listeners["http"], timeout=5)) as connection:
             try:
-                connection.request("GET", f"/v2/models/{name}/versions/{version.model.version}/ready")
+                connection.request(
+                    "GET", f"/v2/models/{name}/versions/{version.model.version}/ready"
+                )
                 return connection.getresponse().status == http.client.OK
             except (OSError, http.client.HTTPException):
                 return False

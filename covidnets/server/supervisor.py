@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from threading import Event
-from typing import IO
 
 import psutil
 
@@ -36,10 +35,9 @@ class Supervisor:
         options: Sequence[str],
         addresses: Sequence[Path | tuple[str, int]],
         scratch: Path,
-        output: IO[bytes] | None = None,
     ) -> None:
         self.stopping = Event()
-        self._launch = lambda version: TritonProcess(triton, version, options, scratch, output)
+        self._launch = lambda version: TritonProcess(triton, version, options, scratch)
         self._addresses = addresses
         self._running, self._hold = ExitStack(), ExitStack()
         self._watched: list[psutil.Process] = []

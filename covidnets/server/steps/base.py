@@ -9,7 +9,7 @@ import numpy as np
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
 
-from covidnets.errors import BadInputError, RefusedError
+from covidnets.errors import BadInputError, OverloadedError, RefusedError
 from covidnets.repository import Version
 from covidnets.server.binary import require_numpy_1
 
@@ -37,9 +37,13 @@ class Step:
 
 def respond(answer: Callable[[Request], Tensors], request: Request) -> Any:
     try:
-        return backend.InferenceResponse([backend.Tensor(*item) for item in answer(request).items()])
+        return backend.InferenceResponse(
+            [backend.Tensor(*item) for item in answer(request).items()]
+        )
     except RefusedError as refusal:
         error = backend.TritonError(str(refusal), backend.TritonError.INVALID_ARG)
+    except OverloadedError as overload:
+        error = backend.TritonError(str(overload), backend.TritonError.UNAVAILABLE)
     except Exception as fault:
         error = backend.TritonError(log_fault(fault), backend.TritonError.INTERNAL)
     return backend.InferenceResponse([], error)
@@ -66,7 +70,9 @@ def required_input(request: Request, name: str, *row_shape: int) -> NDArray[Any]
 
 
 def text_rows(values: Iterable[str | bytes]) -> NDArray[np.object_]:
-    return np.array([[value.encode() if isinstance(value, str) else value] for value in values], "O")
+    return np.array(
+        [[value.encode() if isinstance(value, str) else value] for value in values], "O"
+    )
 
 
 class Counter:

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from covidnets.errors import BadInputError
 from covidnets.probability import softmax
 from covidnets.protocol import NO_VALUE, SliceRecord
+from covidnets.server.admission import Admission
 from covidnets.server.steps.base import (
     Counter,
     Request,
     Step,
     Tensors,
-    optional_input,
     required_input,
     text_rows,
 )
@@ -21,6 +21,7 @@ from covidnets.server.steps.base import (
 class Combine(Step):
     def start(self, arguments: dict[str, str]) -> None:
         self.calibration = self.version.calibration()
+        self.admission = Admission()
         self.identity = msgspec.json.encode(self.model)
         self.results = Counter(
             "covidnets_slices_total", "Slices classified", "label", self.model.version
@@ -29,12 +30,13 @@ class Combine(Step):
             self.results.add(label, 0)
 
     def answer(self, request: Request) -> Tensors:
+        self.admission.finish(int(required_input(request, "TICKET").max()))
         classes = self.model.classes
         members = softmax(np.stack(self._inputs(request, "LOGITS", len(classes)), 1))
         probabilities = members.mean(1).astype(np.float32)
         maps = _mean_map(self._inputs(request, "MAPS", len(classes)))
         novelty = self._novelty(self._inputs(request, "FEATURES"))
-        records = self._drafts(request, len(members))
+        records = self._drafts(request)
         for row, record in enumerate(records):
             if record.status == "ok":
                 record.label = classes[probabilities[row].argmax()]
@@ -71,13 +73,11 @@ class Combine(Step):
             raise BadInputError(f"FEATURES must hold rows of {widths} values")
         return self.calibration.novelty(weights, features)
 
-    def _drafts(self, request: Request, rows: int) -> list[SliceRecord]:
-        drafts = optional_input(request, "DRAFT")
-        if drafts is None:
-            return [SliceRecord("ok", self.model.id) for _ in range(rows)]
+    def _drafts(self, request: Request) -> list[SliceRecord]:
+        drafts = required_input(request, "DRAFT")
         try:
             return [msgspec.json.decode(draft, type=SliceRecord) for draft in drafts[:, 0]]
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise BadInputError("DRAFT must come from the preprocess model") from None
 
 

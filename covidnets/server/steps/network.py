@@ -25,7 +25,9 @@ class Network(Step):
         if arguments["model_instance_kind"] == "GPU":
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             index = arguments["model_instance_device_id"]
-            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
+            os.environ["CUDA_VISIBLE_DEVICES"] = (
+                visible.split(",")[int(index)] if visible else index
+            )
         threads = share_cores(self.model).threads
         self.engine = self.version.load_engine(arguments["model_name"], threads)
 

@@ -6,6 +6,7 @@ from dataclasses import astuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.imaging.canvas import CanvasSize, Grey
@@ -13,12 +14,15 @@ from covidnets.imaging.prepare import prepare
 from covidnets.imaging.reading import read_slice
 from covidnets.imaging.screen import screen
 from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord
+from covidnets.server.admission import Admission
+from covidnets.server.cores import share_cores
 from covidnets.server.steps.base import (
     Counter,
     Request,
     Step,
     Tensors,
     log_fault,
+    optional_input,
     required_input,
     text_rows,
 )
@@ -27,23 +31,29 @@ from covidnets.server.steps.base import (
 class Preprocess(Step):
     def start(self, arguments: dict[str, str]) -> None:
         self.size = CanvasSize(*self.model.canvas)
+        self.admission = Admission(share_cores(self.model).backlog)
         self.limits = self.version.calibration().screen
         self.refusals = Counter(
             "covidnets_refusals_total", "Slices turned away", "reason", self.model.version
         )
 
     def answer(self, request: Request) -> Tensors:
-        files = required_input(request, "IMAGE", 1)[:, 0]
+        if (files := optional_input(request, "IMAGE")) is not None:
+            return self._from_files(request, files, ticket=0)
+        if (files := optional_input(request, "ENSEMBLE_IMAGE")) is not None:
+            with self.admission.ticket(len(files)) as ticket:
+                return self._from_files(request, files, ticket)
+        canvases = required_input(request, "ENSEMBLE_CANVAS", *self.model.canvas)
+        with self.admission.ticket(len(canvases)) as ticket:
+            return _tensors(canvases, [SliceRecord("ok", self.model.id)] * len(canvases), ticket)
+
+    def _from_files(self, request: Request, files: NDArray[np.object_], ticket: int) -> Tensors:
         canvases = np.zeros((len(files), *self.model.canvas), np.uint8)
-        records = [self._prepare(*row) for row in zip(files, canvases, strict=True)]
-        refused = [record.status != "ok" for record in records]
-        if refused == [True] and not json.loads(request.parameters()).get(REFUSAL_AS_ROW):
+        records = [self._prepare(*row) for row in zip(files[:, 0], canvases, strict=True)]
+        lone_refusal = len(records) == 1 and records[0].status != "ok"
+        if lone_refusal and not json.loads(request.parameters()).get(REFUSAL_AS_ROW):
             raise BadInputError(f"{records[0].status}: {records[0].reason}")
-        return {
-            "CANVAS": canvases,
-            "SKIP": np.array(refused)[:, None],
-            "DRAFT": text_rows(map(msgspec.json.encode, records)),
-        }
+        return _tensors(canvases, records, ticket)
 
     def _prepare(self, file: bytes, canvas: Grey) -> SliceRecord:
         record = SliceRecord("ok", self.model.id)
@@ -53,6 +63,7 @@ class Preprocess(Step):
             prepared = prepare(found, self.size)
             screen(prepared.measures, self.limits)
             record.crop, record.box = astuple(prepared.crop), astuple(prepared.box)
+            record.lung = round(min(float(prepared.measures.lung), 1.0), 4)
             canvas[:] = prepared.canvas
             return record
         except RefusedError as refusal:
@@ -64,3 +75,12 @@ class Preprocess(Step):
         # Without its numbers and details, a reason is one of a few dozen texts.
         self.refusals.add(re.sub(r"\d[\d,.]*", "N", re.split(r"[:;(]", record.reason)[0]).strip())
         return record
+
+
+def _tensors(canvases: Grey, records: list[SliceRecord], ticket: int) -> Tensors:
+    return {
+        "CANVAS": canvases,
+        "SKIP": np.array([[record.status != "ok"] for record in records]),
+        "DRAFT": text_rows(map(msgspec.json.encode, records)),
+        "TICKET": np.full((len(records), 1), ticket, np.int64),
+    }

@@ -29,7 +29,9 @@ class Study(Step):
             raise BadInputError("RECORDS must be RECORD outputs of the covidnets model") from None
         makers = {record.model for record in records}
         if len(makers) > 1:
-            raise BadInputError("the records come from different models: send the older slices again")
+            raise BadInputError(
+                "the records come from different models: send the older slices again"
+            )
         verdict = decide(records, *self._rule_of(makers.pop()))
         self.verdicts.add(verdict.label)
         return {

@@ -1,0 +1,60 @@
+"""Whole commands, from start to exit."""
+
+import os
+import subprocess
+import time
+from statistics import median
+
+import pytest
+
+from benchmarks.load import dicom_slices, pictures
+from benchmarks.stopwatch import replayed, report
+from tests.servers import COVIDNETS
+
+
+def timed(*arguments):
+    """Seconds, and the peak memory in MB of the command's own process."""
+    started = time.perf_counter()
+    process = subprocess.Popen([*COVIDNETS, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    peak = 0
+    # The kernel's own high-water mark would start at this process's size.
+    while process.poll() is None:
+        with open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
+            peak = max(
+                [peak, *(int(line.split()[1]) for line in status if line.startswith("VmHWM"))]
+            )
+        time.sleep(0.005 if time.perf_counter() - started < 5 else 0.2)
+    assert process.returncode == os.EX_OK
+    return time.perf_counter() - started, peak / 1024
+
+
+@replayed
+@pytest.mark.parametrize("name", ["--help", "predict one.png --url", "predict one.png", "export"])
+def test_command(benchmark, server, repository, tmp_path, name):
+    (tmp_path / "one.png").write_bytes(pictures()[0])
+    arguments = {
+        "--help": ["--help"],
+        "predict one.png --url": ["predict", tmp_path / "one.png", "--url", server.url],
+        "predict one.png": ["predict", tmp_path / "one.png", "--repository", repository],
+        "export": ["export", "--engine=fused-cpu", "--repository", tmp_path / "fresh"],
+    }[name]
+    seconds = [timed(*arguments)[0] for _ in range(3 if name == "export" else 7)]
+    report(benchmark, seconds, "figures", figures={f"`covidnets {name}`, s": median(seconds)})
+
+
+@replayed
+def test_a_study_ten_times_the_size(benchmark, server, tmp_path):
+    files, figures, seconds = dicom_slices(), {}, []
+    for count in (300, 3000):
+        (folder := tmp_path / str(count)).mkdir()
+        for index in range(count):
+            (folder / f"IM{index}").write_bytes(files[index % len(files)])
+        took, peak = timed(
+            "predict", folder, "--url", server.url, "--output", tmp_path / f"results-{count}"
+        )
+        figures |= {
+            f"{count:,}-slice study with its report, s": took,
+            f"{count:,}-slice study, client MB": peak,
+        }
+        seconds.append(took / count)
+    report(benchmark, seconds, "figures", figures=figures)

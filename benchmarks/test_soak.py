@@ -1,0 +1,45 @@
+"""The long soak and the time to recover, on small networks so that the server's plumbing is the load."""
+
+import time
+
+import pytest
+
+from benchmarks.stopwatch import replayed, report
+from tests.models import export, write_checkpoints
+from tests.servers import Server, wait_until
+from tests.soak import soak
+
+REQUESTS = 20_000
+
+
+@replayed
+def test_soak(benchmark, tmp_path):
+    export(tmp_path / "repository", write_checkpoints(tmp_path))
+    with Server(tmp_path / "repository") as server:
+        started = time.perf_counter()
+        memory = soak(server, REQUESTS)
+        seconds = time.perf_counter() - started
+        assert "restarting" not in server.log
+    figures = {
+        "soak: server MB after 4,000 requests": memory[1],
+        "soak: server MB after 20,000 requests": memory[-1],
+    }
+    report(benchmark, [seconds], "figures", figures=figures)
+    assert memory[-1] == pytest.approx(memory[1], rel=0.05)
+
+
+@replayed
+def test_recovery(benchmark, server):
+    seconds = []
+    for model in ("preprocess", "covid_resnet", "combine"):
+        server.backend(model).kill()
+        started = time.perf_counter()
+        wait_until(lambda: not server.ready())
+        wait_until(server.ready)
+        seconds.append(time.perf_counter() - started)
+    report(
+        benchmark,
+        seconds,
+        "figures",
+        figures={"back in service after a killed backend, s": max(seconds)},
+    )

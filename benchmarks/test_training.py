@@ -1,0 +1,90 @@
+"""Our training loop against a plain torchvision loop with the same frozen layers, at full size."""
+
+import io
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from statistics import median
+
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+from benchmarks.load import pictures
+from benchmarks.stopwatch import replayed, report
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.training import loop
+from covidnets.training.examples import Examples, best_device
+from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
+from covidnets.training.recipes import RECIPES
+from tests.models import PAIR, canvases_of
+
+ROUNDS = 3
+BATCH, SLICES = (64, 8192) if torch.cuda.is_available() else (16, 32)
+
+
+def plain_epoch(architecture, _):
+    network, device = Network(architecture, 3).to(best_device()), best_device()
+    optimiser = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad])
+    transform = v2.Compose(
+        [
+            *(
+                v2.Resize((253, 349)),
+                v2.RandomAffine(10, (0.03, 0.03), (0.9, 1.1)),
+                v2.RandomHorizontalFlip(),
+            ),
+            *(v2.ColorJitter(0.2, 0.2), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)),
+            v2.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+        ]
+    )
+    files = [pictures()[index % len(pictures())] for index in range(SLICES)]
+
+    def collate(batch):
+        return torch.stack(
+            [transform(Image.open(io.BytesIO(file)).convert("RGB")) for file in batch]
+        )
+
+    started = time.perf_counter()
+    for images in torch.utils.data.DataLoader(files, BATCH, shuffle=True, collate_fn=collate):
+        logits = network.classifier(network.trunk(images.to(device)).mean((2, 3)))
+        loss = torch.nn.functional.cross_entropy(logits, torch.arange(BATCH, device=device) % 3)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        loss.item()
+    return time.perf_counter() - started
+
+
+def our_epoch(architecture, folder):
+    rows = torch.arange(SLICES)
+    canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
+    boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
+    examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), ())
+    recipe = replace(RECIPES["default"], epochs=1, batch_size=BATCH, scales=(1,))
+    network = Network(architecture, 3)
+    started = time.perf_counter()
+    loop.fit(network, examples, None, recipe, 0, folder / "state")
+    return time.perf_counter() - started
+
+
+@replayed
+@pytest.mark.parametrize("architecture", PAIR)
+def test_epoch(benchmark, tmp_path, architecture):
+    # A process each, since our loop changes how its process allocates memory.
+    with (
+        ProcessPoolExecutor(1, get_context("spawn")) as first,
+        ProcessPoolExecutor(1, get_context("spawn")) as second,
+    ):
+        sides = (first, our_epoch), (second, plain_epoch)
+        rounds = [
+            [pool.submit(epoch, architecture, tmp_path).result() for pool, epoch in sides]
+            for _ in range(1 + ROUNDS)
+        ]
+    ours, plain = zip(*rounds[1:], strict=True)
+    figures = {
+        f"training {architecture}, slices/s": SLICES / median(ours),
+        f"training {architecture}, times a plain loop": median(plain) / median(ours),
+    }
+    report(benchmark, ours, "figures", figures=figures)

@@ -1,0 +1,200 @@
+"""Crashes, overload and shutdown, against the real Triton."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+
+from covidnets import Client
+from covidnets.client.results import InterruptedPredictionError
+from covidnets.client.sources import Source
+from covidnets.server.process import is_alive
+from tests import scans
+from tests.models import canvases_of, picture
+from tests.servers import COVIDNETS, PATIENCE, Server, inputs_of, leftovers, rows, wait_until
+from tests.soak import soak
+
+
+def send(server, model="covidnets", **tensors):
+    """Without waiting. The future holds the error, or None."""
+    future = Future()
+    server.grpc.async_infer(
+        model,
+        inputs_of(tensors),
+        lambda result, error: future.set_result(error),
+        client_timeout=PATIENCE,
+    )
+    return future
+
+
+def started(server, model):
+    return server.grpc.get_inference_statistics(model).model_stats[0].inference_count
+
+
+def sources(count):
+    return [Source(str(index), ".", partial(picture, index % 8)) for index in range(count)]
+
+
+def at(step, action):
+    """A progress callback that acts once, after so many slices."""
+    steps = iter(range(1, 1 << 30))
+    return lambda: next(steps) == step and action()
+
+
+def assert_each_answered_once_and_rightly(prediction, count):
+    assert [result.path for result in prediction.slices] == [str(index) for index in range(count)]
+    first = [result.probabilities for result in prediction.slices[:8]]
+    assert len({str(probabilities) for probabilities in first}) == 8
+    assert [result.probabilities for result in prediction.slices] == [
+        first[i % 8] for i in range(count)
+    ]
+
+
+def test_a_killed_backend_turns_readiness_false_hangs_nothing_and_recovers(exported):
+    with Server(exported) as server:
+        faults = {
+            "preprocess": signal.SIGKILL,
+            "covid_resnet": signal.SIGSEGV,
+            "combine": signal.SIGSTOP,
+        }
+        for model, fault in faults.items():
+            before = leftovers()
+            backend = server.backend(model)
+            pending = [send(server, IMAGE=rows([picture(0)] * 8)) for _ in range(4)]
+            backend.send_signal(fault)
+            wait_until(lambda: not server.ready())
+            assert all("DEADLINE" not in str(future.result()) for future in pending)
+            wait_until(server.ready)
+            with Client(server.url) as client:
+                assert client.predict(picture(0)).count("ok") == 1
+            assert len(leftovers()) == len(before)
+
+
+def test_a_restart_during_a_thousand_slices_loses_and_repeats_none(exported):
+    with Server(exported) as first, Client(first.url) as client, ThreadPoolExecutor() as pool:
+        second = Server(exported, ports=first.ports)
+        restart = at(300, lambda: pool.submit(lambda: (first.kill(), second.__enter__())))
+        prediction = client.classify(sources(1000), progress=restart)
+        assert 0 < started(second, "covidnets") < 1000
+        second.__exit__()
+    assert_each_answered_once_and_rightly(prediction, 1000)
+
+
+def test_a_study_spreads_over_replicas_and_survives_losing_one(exported, server, tmp_path):
+    scans.write_series(tmp_path / "scan", count=120)
+    with Client(server.url) as client:
+        (expected,) = client.predict(tmp_path).studies
+    with Server(exported) as other, Client([other.url, server.url], concurrency=4) as client:
+        served = []
+        lose = at(40, lambda: (served.append(started(other, "covidnets")), other.kill()))
+        prediction = client.classify([each.source for each in expected.slices], progress=lose)
+    assert 0 < served[0] < 60
+    assert prediction.count("ok") == 120
+    assert prediction.studies[0].probabilities == expected.probabilities
+
+
+def test_a_server_that_stays_away_costs_only_the_slices_not_yet_answered(exported):
+    with Server(exported) as server, Client(server.url, timeout=2, concurrency=2) as client:
+        with pytest.raises(InterruptedPredictionError) as caught:
+            client.classify(sources(100), progress=at(10, server.kill))
+    statuses = [result.status for result in caught.value.partial.slices]
+    assert statuses[:10] == ["ok"] * 10
+    assert (len(statuses), statuses[-1], caught.value.exit_code) == (100, "error", 3)
+
+
+@pytest.mark.parametrize("model", ["covidnets", "covidnets_canvas"])
+def test_overload_is_refused_as_retryable_and_the_rest_is_answered(exported, model):
+    files = [picture(0)] * 2
+    tensors = (
+        {"IMAGE": rows(files)} if model == "covidnets" else {"CANVAS": canvases_of(files * 16)}
+    )
+    with Server(exported) as server:
+        errors = [
+            future.result() for future in [send(server, model, **tensors) for _ in range(300)]
+        ]
+        assert 4 <= errors.count(None) < 300
+        for error in filter(None, errors):
+            assert "UNAVAILABLE" in error.status()
+            assert "queue size" in error.message()
+        server.infer(model, **tensors)
+
+
+def test_the_client_slows_down_under_overload(exported):
+    with Server(exported) as server, Client(server.url, concurrency=300) as client:
+        prediction = client.classify(sources(300))
+        refused = (
+            server.grpc.get_inference_statistics("covidnets").model_stats[0].inference_stats.fail
+        )
+    assert refused.count > 0
+    assert_each_answered_once_and_rightly(prediction, 300)
+
+
+def test_sigterm_drains_requests_in_flight(shipped):
+    """On the full-size networks, so that the requests outlast the unloading."""
+    before = leftovers()
+    with Server(shipped) as server:
+        family = server.family()
+        pending = [send(server, IMAGE=rows([picture(0)] * 30)) for _ in range(4)]
+        wait_until(lambda: started(server, "preprocess") > 0)
+        server.process.terminate()
+        assert not all(future.done() for future in pending)
+        wait_until(lambda: not server.ready())
+        assert [future.result() for future in pending] == [None] * 4
+        assert server.process.wait(PATIENCE) == 0
+        wait_until(lambda: not any(map(is_alive, family)))
+    assert leftovers() == before
+
+
+def test_a_killed_launcher_leaves_nothing(exported):
+    before = leftovers()
+    with Server(exported) as server:
+        assert len(leftovers() - before) > 5
+        server.kill()
+    assert leftovers() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("processes", [2, 7], ids=["while starting", "while classifying"])
+def test_an_interrupted_client_leaves_no_private_server(exported, tmp_path, number, processes):
+    (tmp_path / "0.png").write_bytes(picture(0))
+    for index in range(1, 500):
+        (tmp_path / f"{index}.png").write_bytes(picture(0))
+    before = leftovers()
+    command = [*COVIDNETS, "predict", tmp_path, "--repository", exported]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    ) as client:
+        parent = psutil.Process(client.pid)
+        wait_until(lambda: len(parent.children(recursive=True)) >= processes)
+        if processes > 2:
+            wait_until(lambda: any((path / "grpc:1").exists() for path in leftovers() - before))
+        family = parent.children(recursive=True)
+        os.killpg(client.pid, number)
+        printed, said = client.communicate(timeout=PATIENCE)
+    assert (printed, said) == (b"", b"")
+    assert client.returncode in (128 + number, -number)
+    wait_until(lambda: not any(map(is_alive, family)) and leftovers() == before)
+
+
+def test_a_private_server_recovers_from_a_crash(exported):
+    def crash():
+        family = psutil.Process().children(recursive=True)
+        next(
+            each for each in family if each not in others and "stub" in each.name() + each.exe()
+        ).kill()
+
+    others = psutil.Process().children(recursive=True)
+    with Client(repository=exported) as client:
+        assert_each_answered_once_and_rightly(
+            client.classify(sources(100), progress=at(20, crash)), 100
+        )
+
+
+def test_a_short_soak_gets_no_wrong_swapped_or_missing_answer(server):
+    before = started(server, "covidnets")
+    soak(server, 480)
+    assert started(server, "covidnets") - before > 480

@@ -1,0 +1,133 @@
+"""Running `covidnets` as users do, and calling its server as any Triton client would."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import tritonclient.grpc as triton
+from tritonclient.utils import np_to_triton_dtype
+
+from covidnets.server.process import is_alive
+
+COVIDNETS = [sys.executable, "-m", "covidnets"]
+# Only a bound on hanging: no test measures speed.
+PATIENCE = 120
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def run(*arguments, **options):
+    command = [*COVIDNETS, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def leftovers():
+    """What Tritons of ours hold in shared memory and the temporary folder."""
+    return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("covidnets-*")}
+
+
+def http(port, path, body=None, headers=()):
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", body, dict(headers))
+    try:
+        with _DIRECT.open(request, timeout=PATIENCE) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+    except OSError:
+        return None, b""
+
+
+def rows(values):
+    return np.array([[value] for value in values], object)
+
+
+def inputs_of(tensors):
+    return [
+        triton.InferInput(
+            name, list(array.shape), np_to_triton_dtype(array.dtype)
+        ).set_data_from_numpy(array)
+        for name, array in tensors.items()
+    ]
+
+
+class Server:
+    def __init__(self, repository, *options, ports=None):
+        self.ports = self.grpc_port, self.http_port, self.metrics_port = ports or free_ports(3)
+        self.url = f"127.0.0.1:{self.grpc_port}"
+        self.command = [*COVIDNETS, "serve", f"--repository={repository}", *map(str, options)]
+        self.command += [
+            f"--{name}-port={port}"
+            for name, port in zip(("grpc", "http", "metrics"), self.ports, strict=True)
+        ]
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._output = stack.enter_context(tempfile.NamedTemporaryFile())
+            self.process = subprocess.Popen(self.command, stdout=self._output, stderr=self._output)
+            stack.callback(self.kill)
+            wait_until(lambda: "serving" in self.log or self.process.poll() is not None)
+            assert self.process.poll() is None, self.log
+            self.grpc = stack.enter_context(triton.InferenceServerClient(self.url))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    @property
+    def log(self):
+        return Path(self._output.name).read_text()
+
+    def ready(self):
+        return http(self.http_port, "/v2/models/covidnets/ready")[0] == 200
+
+    def metrics(self):
+        return http(self.metrics_port, "/metrics")[1].decode()
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def backend(self, model):
+        return next(each for each in self.family() if f"/{model}/" in " ".join(each.cmdline()[:2]))
+
+    def kill(self):
+        family = self.family()
+        self.process.kill()
+        self.process.wait()
+        wait_until(lambda: not any(map(is_alive, family)))
+
+    def infer(self, model, **tensors):
+        return self.grpc.infer(model, inputs_of(tensors), client_timeout=PATIENCE)
+
+    def classify(self, *files):
+        return self.infer("covidnets", IMAGE=rows(files))
+
+    def verdict(self, records):
+        answer = self.infer("covidnets_study", RECORDS=np.array([list(records)], object))
+        return json.loads(answer.as_numpy("VERDICT").item())

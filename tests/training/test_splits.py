@@ -1,0 +1,104 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from covidnets.errors import DataError
+from covidnets.training.dataset import classes_of, find_folders
+from covidnets.training.same_person import find_people
+from covidnets.training.split_file import read_split, write_split
+from covidnets.training.splitting import make_split
+
+
+def test_the_download_is_read_with_its_traps(data):
+    folders = find_folders(data)
+    assert classes_of(folders) == ("covid", "healthy", "other")
+    assert [len(list(folder.readable())) for folder in folders] == [2] * 12
+
+
+def test_slices_without_patient_folders_are_refused(data, tmp_path):
+    for label in ("Covid", "Healthy"):
+        shutil.copytree(data / "New_Data_CoV2" / label / "Patient", tmp_path / label)
+    with pytest.raises(DataError, match="outside any patient folder"):
+        find_folders(tmp_path)
+
+
+def test_a_person_in_another_window_and_size_stays_on_one_side(data, tmp_path):
+    root = shutil.copytree(data / "New_Data_CoV2", tmp_path / "data")
+    (root / "Covid/Again").mkdir()
+    for path in (root / "Covid/Patient").iterdir():
+        grey = np.asarray(Image.open(path).convert("L").resize((400, 400)), float)
+        Image.fromarray((1.2 * grey - 40).clip(0, 255).astype(np.uint8)).save(
+            root / "Covid/Again" / path.name
+        )
+    entries = make_split(find_folders(root))
+    again, original = entries[:2]
+    assert (again.person, again.test, again.fold) == (original.person, original.test, original.fold)
+    assert len({entry.person for entry in entries}) == 12
+    for label in ("covid", "healthy", "other"):
+        assert {entry.fold for entry in entries if entry.folder.label == label} == {None, 0, 1}
+
+    write_split(entries, tmp_path / "split.csv")
+    read = read_split(tmp_path / "split.csv", find_folders(root))
+    assert [(each.folder, each.test, each.fold) for each in read] == [
+        (each.folder, each.test, each.fold) for each in entries
+    ]
+
+
+def test_the_known_repeats_in_the_papers_data_are_found(real_data):
+    groups = [
+        ("Healthy", 2, 3),
+        ("Healthy", 4, 6, 7),
+        ("Healthy", 9, 10),
+        ("Covid", 73, 74),
+        ("Others", 3, 4),
+    ]
+    groups += [("Healthy", 32), ("Covid", 26), ("Healthy", 40)]  # The likest strangers.
+    expected = {frozenset(f"{label}/Patient ({n})" for n in numbers) for label, *numbers in groups}
+    folders = [
+        each
+        for each in find_folders(real_data / "sars-cov-2-ct")
+        if any(each.name in g for g in expected)
+    ]
+    assert {frozenset(each.name for each in person) for person in find_people(folders)} == expected
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: "Our split, final\n\n" + text.replace("\n", "\n,,,\n\n"),
+        lambda text: text.replace(",", " , ").replace("/", "\\"),
+        lambda text: text.replace("train,1", "Train,1.0").replace("folder,label", "Folder,LABEL"),
+    ],
+)
+def test_a_split_file_as_people_save_it_reads_the_same(data, tmp_path, saved):
+    (tmp_path / "split.csv").write_bytes(saved((data / "split.csv").read_text()).encode())
+    folders = find_folders(data)
+    assert read_split(tmp_path / "split.csv", folders) == read_split(data / "split.csv", folders)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("Covid,Covid/Patient (4),", "Covid,Covid/Patient,", "two splits or folds"),
+        (
+            "Covid/Patient (2),Covid",
+            "Covid/Nobody,Covid",
+            "line 3: 'Covid/Nobody' is not one folder",
+        ),
+        ("Covid/Patient (2),Covid", "Covid/Patient,Covid", "listed twice"),
+        ("Covid/Patient (2),Covid", "Covid/Patient (2),Healthy", "the label is 'Healthy'"),
+        ("test,", "holdout,", "train or test"),
+        ("train,1", "train,one", "whole number"),
+        ("folder,", "directory,", "no header"),
+        ("site", "format_version", "needs a later covidnets"),
+    ],
+)
+def test_a_wrong_split_file_is_refused_with_the_cause(data, tmp_path, old, new, message):
+    (tmp_path / "split.csv").write_text((data / "split.csv").read_text().replace(old, new))
+    with pytest.raises(DataError, match=message):
+        read_split(tmp_path / "split.csv", find_folders(data))

@@ -1,0 +1,214 @@
+"""Training, calibrating, evaluating and reproducing, on a tiny data set."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from covidnets.cli import main
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.training import loop
+from covidnets.training.augment import Augmentation, augment
+from covidnets.training.dataset import find_folders
+from covidnets.training.examples import load_examples, score
+from covidnets.training.networks import Network
+from covidnets.training.recipes import RECIPES
+from covidnets.training.split_file import read_split
+from tests.servers import free_ports
+
+
+@pytest.fixture(scope="module")
+def options(data, parents):
+    return [
+        str(data),
+        f"--split={data}/split.csv",
+        f"--pretrained={parents}",
+        "--canvas",
+        "64",
+        "96",
+        "--batch-size=4",
+    ]
+
+
+@pytest.fixture(scope="module")
+def train(options):
+    return ["train", *options, "--networks=covid_densenet", "--epochs=2"]
+
+
+@pytest.fixture(scope="module")
+def trained(train, tmp_path_factory):
+    output = tmp_path_factory.mktemp("run")
+    assert main([*train, f"--output={output}"]) == 0
+    return output
+
+
+def test_augmentation_that_changes_nothing_only_mirrors():
+    canvases = torch.randint(0, 256, (8, 20, 30), dtype=torch.uint8)
+    still = Augmentation(degrees=0, zoom=(1, 1), shift=0)
+    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), still, 1, torch.Generator())
+    same, mirrored = (
+        (images - each).abs().amax((1, 2)) < 0.1 for each in (canvases, canvases.flip(2))
+    )
+    assert (same ^ mirrored).all()
+    assert 0 < same.sum() < 8
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path):
+    entries = [
+        each for each in read_split(data / "split.csv", find_folders(data)) if each.fold == 0
+    ]
+    examples = load_examples(entries, ("covid", "healthy", "other"), CanvasSize(32, 32))
+    examples = replace(
+        examples, canvases=examples.canvases // 8 + 100 * examples.labels.byte().view(-1, 1, 1)
+    )
+    recipe = replace(
+        RECIPES[name], epochs=30, learning_rate=3e-3, scales=(1,), augmentation=Augmentation()
+    )
+    torch.manual_seed(0)
+    network = Network("covid_densenet", 3)
+    before = {key: value.clone() for key, value in network.frozen.state_dict().items()}
+    loop.fit(network, examples, examples, recipe, 0, tmp_path / "state")
+    assert score(network, examples.canvases)[0].argmax(1).tolist() == examples.labels.tolist()
+    changed = {
+        key.split(".")[-1]
+        for key, value in network.frozen.state_dict().items()
+        if (value.cpu() != before[key]).any()
+    }
+    assert changed == (
+        {"running_mean", "running_var", "num_batches_tracked"} if name == "paper" else set()
+    )
+
+
+def test_a_run_stopped_by_a_full_disk_resumes_to_the_same_weights(
+    train, trained, tmp_path, monkeypatch, capsys
+):
+    if torch.cuda.is_available():
+        pytest.skip("GPU training is not repeatable to the bit")
+    room = iter([True] * 3)
+
+    def fsync(_):
+        if not next(room, False):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "_SAVE_EVERY_SECONDS", 0)
+        patch.setattr(os, "fsync", fsync)
+        assert main([*train, f"--output={tmp_path}"]) == 1
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "covid_densenet.resume"}
+    assert main([*train, f"--output={tmp_path}", "--seed=1"]) == 1
+    assert main([*train, f"--output={tmp_path}"]) == 0
+    assert "resuming at step 3" in capsys.readouterr().err
+    name = "covid_densenet.safetensors"
+    assert (tmp_path / name).read_bytes() == (trained / name).read_bytes()
+
+
+def test_a_finished_run_is_never_overwritten_nor_raced(train, trained, capsys):
+    import fcntl
+
+    assert main([*train, f"--output={trained}", "--epochs=3"]) == 2
+    with (trained / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert main([*train, f"--output={trained}"]) == 2
+    said = capsys.readouterr().err
+    assert "other data or settings" in said
+    assert "another run" in said
+
+
+def test_a_checkpoint_holds_no_names(trained):
+    path = trained / "covid_densenet.safetensors"
+    assert load_file(path)["training_slices"].shape == (12, 16)
+    assert b"Patient" not in path.read_bytes()
+
+
+def test_evaluate_scores_test_folders_through_the_server(data, trained, tmp_path, capsys):
+    arguments = ["evaluate", str(data), str(trained), f"--split={data}/split.csv"]
+    assert main([*arguments, f"--output={tmp_path}/report.json", "--perturbed=2"]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["slices"]["count"], report["studies"]["count"]) == (6, 3)
+    assert report["model"]["calibration_sha256"]
+    assert [(group["value"], group["slices"]) for group in report["subgroups"]] == [("B", 2)] * 3
+    assert len(report["labels_changed"]) == 7
+    assert "image size alone" in capsys.readouterr().out
+
+
+def test_slices_that_were_trained_on_are_refused(data, trained, capsys):
+    assert main(["evaluate", str(data), str(trained)]) == 1
+    assert "trained on 12 of these slices" in capsys.readouterr().err
+    assert (
+        main(["calibrate", str(data), str(trained), f"--split={data}/split.csv", "--fold=1"]) == 1
+    )
+    assert "trained on these slices" in capsys.readouterr().err
+
+
+def test_evaluate_refuses_a_server_of_other_weights(data, trained, server, capsys):
+    assert (
+        main(
+            [
+                "evaluate",
+                str(data),
+                str(trained),
+                f"--split={data}/split.csv",
+                f"--url={server.url}",
+                "--perturbed=0",
+            ]
+        )
+        == 1
+    )
+    assert "other weights" in capsys.readouterr().err
+
+
+def test_training_runs_under_torchrun(train, trained, tmp_path):
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *launch,
+        "-m",
+        "covidnets",
+        *train,
+        f"--output={tmp_path}",
+    ]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("epoch 2/2") == len(list(tmp_path.glob("*.calibration"))) == 1
+    together, alone = (
+        load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
+    )
+    steps = "trunk.norm5.num_batches_tracked"
+    assert together[steps] == alone[steps] == 6
+    assert not torch.equal(together["classifier.weight"], alone["classifier.weight"])
+
+
+def test_reproduce_writes_the_papers_tables_and_resumes(options, tmp_path, capsys):
+    command = [
+        "reproduce",
+        *options,
+        "--epochs=1",
+        f"--output={tmp_path}",
+        "--tasks",
+        "covid-vs-healthy",
+    ]
+    assert main([*command, "--networks", "covid_resnet"]) == 0
+    assert "| resnet50 | not run" in (tmp_path / "report.md").read_text()
+    assert main(command) == 0
+    assert "covid_resnet.safetensors is already trained" in capsys.readouterr().err
+    results = json.loads((tmp_path / "results.json").read_text())["tasks"]["covid-vs-healthy"]
+    assert [(each["slices"]["count"], each["patients"]["count"]) for each in results.values()] == [
+        (4, 2)
+    ] * 6
+    report = (tmp_path / "report.md").read_text()
+    assert (report.count("Not run."), report.count("the paper's claim"), "93.96" in report) == (
+        3,
+        2,
+        True,
+    )
+    assert {path.name for path in tmp_path.glob("*/*.png")} == {"confusion.png", "roc.png"}
