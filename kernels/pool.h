@@ -43,9 +43,9 @@ class Pool {
   }
 
  private:
-  // Waking a thread takes about as long as the gap between two steps of a network, so a thread
-  // stays awake for that long.
-  static constexpr std::chrono::microseconds kPatience{100};
+  // The gap between two steps of a network lasts up to one task. Sleeping through it would delay
+  // every step by the time that waking takes.
+  static constexpr std::chrono::microseconds kPatience{250};
 
   template <class Ready>
   void await(std::condition_variable& event, Ready ready) {

@@ -94,9 +94,11 @@ struct Task {
   int row, rows, column, end_column;
 
   Task(const Split& split, int task, int all_rows, int all_columns) {
-    const int64_t block = task / split.parts, groups = ceil_div(all_rows, kRows);
-    row = groups * block / split.blocks * kRows;
-    rows = groups * (block + 1) / split.blocks * kRows - row;
+    // The larger blocks come first, so that the threads end together.
+    const int block = task / split.parts, fours = ceil_div(all_rows, kRows);
+    const int each = fours / split.blocks, larger = fours % split.blocks;
+    row = (block * each + min(block, larger)) * kRows;
+    rows = (each + (block < larger)) * kRows;
     const int part = task % split.parts, chunks = all_columns / kGroup;
     column = chunks * part / split.parts * kGroup;
     end_column = chunks * (part + 1) / split.parts * kGroup;
