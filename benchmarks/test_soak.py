@@ -1,4 +1,4 @@
-"""The long soak and the time to recover, on small networks so that the server's plumbing is the load."""
+"""The time to recover, and the long soak, on small networks so that it loads the plumbing."""
 
 import time
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -112,11 +113,11 @@ class Client:
             for answer in self._pipeline(sources):
                 answers.append(answer)
                 progress()
-            newest = self._settle_on_one_model(answers)
+            model, replica = self._settle_on_one_model(answers)
             results = [answer.result for answer in answers]
             groups = group_studies(results, study_per_folder)
             verdicts = [
-                self._pool.submit(self._decide, key, group, newest and newest.replica)
+                self._pool.submit(self._decide, key, group, replica)
                 for key, group in groups.items()
                 if any(result.status == "ok" for result in group)
             ]
@@ -127,7 +128,7 @@ class Client:
             answers += [_refused(source, error) for source in sources[len(answers) :]]
             partial = Prediction([answer.result for answer in answers], [], newest.model)
             raise InterruptedPredictionError(str(error), partial) from error
-        return Prediction(in_study_order(results, groups), studies, newest and newest.model)
+        return Prediction(in_study_order(results, groups), studies, model)
 
     def _pipeline(
         self, sources: Iterable[Source], prefer: Replica | None = None
@@ -161,22 +162,24 @@ class Client:
         except RefusedError as refusal:
             return _refused(source, refusal)
         record = msgspec.json.decode(reply.as_numpy("RECORD").item(), type=SliceRecord)
-        model = msgspec.json.decode(reply.as_numpy("MODEL").item(), type=ModelInfo)
+        model = _model_info(reply.as_numpy("MODEL").item())
         maps = reply.as_numpy("ACTIVATION_MAPS")[0] if record.status == "ok" else None
         return _Answer(SliceResult(source, record, maps), model, replica)
 
-    def _settle_on_one_model(self, answers: list[_Answer]) -> _Answer | None:
+    def _settle_on_one_model(
+        self, answers: list[_Answer]
+    ) -> tuple[ModelInfo | None, Replica | None]:
         """If the model was updated meanwhile, ask again for the slices that the old one read."""
         newest = _last_served(answers)
         for _ in range(_UPDATES_PER_JOB):
             if newest is None:
-                return None
+                return None, None
             wanted = newest.result.record.model
             stale = [
                 row for row, each in enumerate(answers) if each.model and each.model.id != wanted
             ]
             if not stale:
-                return newest
+                return newest.model, newest.replica
             again = list(
                 self._pipeline([answers[row].result.source for row in stale], newest.replica)
             )
@@ -213,6 +216,12 @@ def list_sources(inputs: Input | Iterable[Input]) -> list[Source]:
         if isinstance(item, bytes):
             sources += sources_in(f"<bytes {index}>", item)
     return sources
+
+
+@lru_cache(16)
+def _model_info(text: bytes) -> ModelInfo:
+    """One copy, however many slices name it."""
+    return msgspec.json.decode(text, type=ModelInfo)
 
 
 def _request(model: str, name: str, values: list[bytes], outputs: list[str]) -> Any:

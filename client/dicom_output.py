@@ -2,7 +2,6 @@
 
 import io
 import uuid
-import warnings
 from importlib.metadata import version
 from typing import Any
 
@@ -17,55 +16,49 @@ from pydicom.uid import UID, CTImageStorage
 from covidnets.client.formats import NOTICE
 from covidnets.client.overlay import overlay
 from covidnets.client.results import SliceResult, StudyResult
-from covidnets.errors import BadInputError
+from covidnets.imaging.guard import guarded
 from covidnets.protocol import ModelInfo
 from covidnets.text import printable
 
 # DICOM reserves coding schemes that start with 99 for private use.
 _SCHEME = "99COVIDNETS"
 # Anonymisers often delete these, but the standard wants them present, if only empty.
-_MAY_BE_EMPTY = (
+_IDENTITY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "IssuerOfPatientID"),
 )
 
 
 def as_dicom(study: StudyResult, model: ModelInfo) -> list[tuple[str, bytes]]:
     """File names and contents. They belong to the source's patient and study."""
-    # The libraries' warnings quote the values that they dislike.
-    with warnings.catch_warnings(action="ignore"):
-        headers = [_header(result) for result in study.key_slices]
-        try:
-            datasets = {"report.dcm": _structured_report(study, model, headers)}
-            series = hd.UID()
-            for number, (result, header) in enumerate(
-                zip(study.key_slices, headers, strict=True), 1
-            ):
-                picture = overlay(result, study.leading_class, model)[1]
-                capture = _capture(np.asarray(picture), header, series, number)
-                capture.ImageComments = f"Evidence for {study.leading_class}. {NOTICE}"
-                datasets[f"overlay-{number}.dcm"] = _with_source(capture, result, header)
-            return [(name, _encoded(dataset)) for name, dataset in datasets.items()]
-        except (ValueError, TypeError, AttributeError) as error:
-            raise BadInputError(
-                "the source's patient or study attributes are not valid DICOM"
-            ) from error
+    with guarded("source's DICOM header"):
+        headers = {result: _header(result) for result in study.key_slices}
+        datasets = {"report.dcm": _structured_report(study, model, list(headers.values()))}
+        series = hd.UID()
+        for number, (result, header) in enumerate(headers.items(), 1):
+            picture = overlay(result, study.leading_class, model)[1]
+            capture = _capture(np.asarray(picture), header, series, number)
+            capture.ImageComments = f"Evidence for {study.leading_class}. {NOTICE}"
+            datasets[f"overlay-{number}.dcm"] = _with_source(capture, result, header)
+        return [(name, _encoded(dataset)) for name, dataset in datasets.items()]
 
 
 def _header(result: SliceResult) -> Dataset:
-    header = pydicom.dcmread(io.BytesIO(result.source.read()), stop_before_pixels=True, force=True)
-    header.SOPClassUID = header.get("SOPClassUID") or CTImageStorage
+    """Only what identifies the source, so that its other faults are not copied."""
+    source = pydicom.dcmread(io.BytesIO(result.source.read()), stop_before_pixels=True, force=True)
+    header = Dataset()
+    for keyword in _IDENTITY:
+        setattr(header, keyword, str(source.get(keyword) or ""))
+    header.SOPClassUID = source.get("SOPClassUID") or CTImageStorage
+    series = result.record.series
     stand_ins = {
-        "StudyInstanceUID": result.record.series,
-        "SeriesInstanceUID": result.record.series,
-        "SOPInstanceUID": header.file_meta.get("MediaStorageSOPInstanceUID")
-        or result.record.position,
+        "StudyInstanceUID": series,
+        "SeriesInstanceUID": series,
+        "SOPInstanceUID": source.file_meta.get("MediaStorageSOPInstanceUID")
+        or f"{series} {result.record.position}",
     }
     for keyword, stand_in in stand_ins.items():
-        setattr(header, keyword, _valid_uid(str(header.get(keyword) or stand_in), keyword))
-    header.decode()
-    for keyword in _MAY_BE_EMPTY:
-        header.setdefault(keyword, "")
+        setattr(header, keyword, _valid_uid(str(source.get(keyword) or stand_in), keyword))
     return header
 
 

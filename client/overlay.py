@@ -30,7 +30,7 @@ def heat(
     in_box = Image.fromarray(np.asarray(on_canvas)[box.region])
     found = np.zeros(shape, np.float32)
     found[crop.region] = in_box.resize((crop.width, crop.height), Image.Resampling.BILINEAR)
-    return (found.clip(0) / max(found.max(), _STRONG_LEAD)).astype(np.float32)
+    return np.asarray(found.clip(0) / max(found.max(), _STRONG_LEAD), np.float32)
 
 
 def overlay(result: SliceResult, label: str, model: ModelInfo) -> tuple[Image.Image, Image.Image]:

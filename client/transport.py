@@ -48,7 +48,8 @@ class Tls:
     def credentials(self) -> grpc.ChannelCredentials:
         try:
             files = [
-                path and Path(path).read_bytes() for path in (self.ca, self.key, self.certificate)
+                Path(path).read_bytes() if path else None
+                for path in (self.ca, self.key, self.certificate)
             ]
         except OSError as error:
             raise UsageError(f"cannot read a TLS file: {error}") from error

@@ -18,5 +18,5 @@ def require(*extras: str) -> None:
     if missing:
         raise UsageError(
             f"this needs more than the client. In your covidnets checkout, run: "
-            f"pip install '.[{','.join(missing)}]'  (or '.[all]' for everything a CPU machine needs)"
+            f"pip install '.[{','.join(missing)}]'  (or '.[all]' for all that a CPU machine needs)"
         )

@@ -62,7 +62,7 @@ class Evidence:
 
 
 def log_of(probabilities: Floats) -> Floats:
-    return np.log(np.maximum(probabilities, 1e-6))
+    return np.asarray(np.log(probabilities.clip(1e-6)))
 
 
 def weigh(slices: Slices, classes: Sequence[str]) -> Evidence:

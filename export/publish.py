@@ -94,7 +94,8 @@ def _describe(
         name = architecture + (f"_{seen[architecture]}" if seen[architecture] > 1 else "")
         members.append(Member(name, architecture, graph.weights_sha256))
     fitted = sha256_of(calibration) if calibration else None
-    identity = msgspec.json.encode([members, fitted, engine, package_version("covidnets")])
+    weights = sorted(member.weights_sha256 for member in members)
+    identity = msgspec.json.encode([weights, fitted, engine, package_version("covidnets")])
     return ModelInfo(
         id=hashlib.sha256(identity).hexdigest()[:12],
         version=number,
@@ -131,7 +132,7 @@ def _write_models(
 
 
 def _write_model(draft: Path, config: configs.Config, template: str, number: int) -> Path:
-    folder = draft / config.name / str(number)
+    folder: Path = draft / config.name / str(number)
     folder.mkdir(parents=True)
     text = text_format.MessageToString(config, use_short_repeated_primitives=True)
     write_atomically(folder.parent / "config.pbtxt", text)

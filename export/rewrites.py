@@ -151,7 +151,7 @@ def _folded(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Array, Array]:
     return _array(conv.weight) * scale[:, None, None, None], shift
 
 
-def _window(layer: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, list[int]]:
+def _window(layer: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> dict[str, Any]:
     kernel, stride, padding = (
         np.broadcast_to(value, 2).tolist()
         for value in (layer.kernel_size, layer.stride, layer.padding)

@@ -43,9 +43,10 @@ def soak(server, requests):
                 )
                 return answer.as_numpy("RECORD")[:, 0].tolist()
             except InferenceServerException as error:
-                if "queue size" not in error.message():
-                    assert "INVALID_ARGUMENT" in error.status(), error
+                if "INVALID_ARGUMENT" in error.status():
                     return "refused"
+                if "queue size" not in error.message():
+                    raise
                 time.sleep(0.1)
 
     def client(seed):

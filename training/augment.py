@@ -42,7 +42,7 @@ def augment(
     def sometimes(high: float) -> Tensor:
         return uniform(-high, high).clamp(min=0)
 
-    images = canvases.unsqueeze(1).float()
+    images: Tensor = canvases.unsqueeze(1).float()
     inside = _box_masks(images, boxes, [sometimes(settings.trim) for _ in range(4)])
 
     # Another dose: noise comes before the reconstruction kernel, which gives it its grain.
@@ -70,14 +70,16 @@ def augment(
     images = F.grid_sample((images - PADDING) * inside, grid, "bicubic", align_corners=False)
     if scale != 1:
         images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
-    return (images + PADDING).clamp(0, 255).squeeze(1)
+    return torch.clamp(images + PADDING, 0, 255).squeeze(1)
 
 
 def _box_masks(images: Tensor, boxes: Tensor, trims: list[Tensor]) -> Tensor:
     top, left, height, width = boxes.T.reshape(4, -1, 1, 1, 1)
     y = (torch.arange(images.shape[2], device=images.device).view(-1, 1) - top) / height
     x = (torch.arange(images.shape[3], device=images.device) - left) / width
-    return ((y >= trims[0]) & (y < 1 - trims[1])) & ((x >= trims[2]) & (x < 1 - trims[3]))
+    return torch.logical_and(
+        (y >= trims[0]) & (y < 1 - trims[1]), (x >= trims[2]) & (x < 1 - trims[3])
+    )
 
 
 def _blur(images: Tensor, sigma: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class Examples:
         return Slices(probabilities, novelty, lung, self.positions.numpy())
 
     def rows_by_study(self) -> list[NDArray[np.intp]]:
-        return [np.flatnonzero(self.studies == study) for study in self.studies.unique()]
+        return [np.flatnonzero(self.studies == study) for study in np.unique(self.studies)]
 
 
 def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize) -> Examples:
@@ -87,7 +87,7 @@ def score(
     network.eval().to(device)
     parts = []
     # On a CPU, small batches stay in the cache.
-    for batch in canvases.split(256 if device.type == "cuda" else 2):
+    for batch in torch.split(canvases, 256 if device.type == "cuda" else 2):
         images = batch.to(device).unsqueeze(1).float()
         if scale != 1:
             images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)

@@ -48,9 +48,10 @@ def write_report(results: Results, costs: Results, settings: Settings, output: P
     parts = [
         "# COVID-Nets, reproduced\n",
         f"{recipe.epochs} epochs of {recipe.optimiser} at {recipe.learning_rate:g} in batches of "
-        f"{recipe.batch_size}, seed {settings.seed}, with fold {settings.fold} held out. Figures are "
-        "percentages and macro averages on the test patients; brackets give 95% intervals from "
-        "resampling people. The paper's test patients are not known, so its split differs.\n",
+        f"{recipe.batch_size}, seed {settings.seed}, with fold {settings.fold} held out. "
+        "Figures are percentages and macro averages on the test patients; brackets give 95% "
+        "intervals from resampling people. "
+        "The paper's test patients are not known, so its split differs.\n",
     ]
     for task in TASKS:
         parts += [
@@ -116,6 +117,7 @@ def _claim(network: str, baseline: str, results: Results, costs: Results) -> str
     points = ", ".join(f"{percent(lead)} on {task}" for task, lead in leads.items())
     return (
         f"- {network} against {baseline}: the paper's claim {verdict}. It is "
-        f"{'' if cheaper else 'not '}smaller and faster. Its lead in points of accuracy is {points}; "
-        f"its interval lies wholly above the baseline's on {apart} of {len(pairs)} tasks.\n"
+        f"{'' if cheaper else 'not '}smaller and faster. Its lead in points of accuracy is "
+        f"{points}; its interval lies wholly above the baseline's on {apart} of "
+        f"{len(pairs)} tasks.\n"
     )

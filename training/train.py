@@ -48,8 +48,8 @@ class Settings:
 
 @contextmanager
 def run_folder(output: Path, data: Path, split: Path | None, seed: int) -> Iterator[list[Entry]]:
-    """Claim the output folder, and give the split: the one asked for, or one made and kept there."""
-    folders = find_folders(data)
+    """Claim the output folder, and give the split asked for, or else one made and kept there."""
+    folders, own_split = find_folders(data), output / "split.csv"
     output.mkdir(parents=True, exist_ok=True)
     with ranks.process_group(), (output / ".lock").open("w") as lock:
         with ranks.first_rank_only() as first:
@@ -58,10 +58,10 @@ def run_folder(output: Path, data: Path, split: Path | None, seed: int) -> Itera
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UsageError(f"another run is writing to {output}") from None
-            if split is None and not (split := output / "split.csv").exists() and first:
-                write_split(make_split(folders, seed=seed), split)
-                log.info("wrote the split to %s", split)
-        yield read_split(split, folders)
+            if first and split is None and not own_split.exists():
+                write_split(make_split(folders, seed=seed), own_split)
+                log.info("wrote the split to %s", own_split)
+        yield read_split(split or own_split, folders)
 
 
 def validation_entries(entries: Sequence[Entry], fold: int) -> list[Entry]:
@@ -77,7 +77,7 @@ def train_networks(
     validation = load_examples(validation_entries(entries, settings.fold), classes, settings.canvas)
     taught = [entry for entry in entries if not entry.test and entry.fold != settings.fold]
     training = load_examples(taught, classes, settings.canvas)
-    if len(training.labels.unique()) < len(classes):
+    if len(set(training.labels.tolist())) < len(classes):
         raise DataError(f"outside fold {settings.fold}, some class has no training slices")
     if shared := training.digests & validation.digests:
         raise DataError(

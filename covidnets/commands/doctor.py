@@ -60,7 +60,8 @@ def _shared_memory() -> str:
     free = shutil.disk_usage("/dev/shm").free >> 20 if Path("/dev/shm").is_dir() else 0
     if free < _SHARED_MEMORY_MB:
         raise CovidNetsError(
-            f"/dev/shm has {free} MB free and needs {_SHARED_MEMORY_MB}; in Docker, use --shm-size=1g"
+            f"/dev/shm has {free} MB free and needs {_SHARED_MEMORY_MB}; "
+            "in Docker, use --shm-size=1g"
         )
     return f"{free} MB free"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from covidnets.protocol import ModelInfo
 
-# One slice stops getting faster beyond this; further cores go to further instances.
-_MAX_THREADS = 4
+# One slice has little work for more threads than this, so further cores go to further instances.
+_USEFUL_THREADS = 4
 # Preparing a slice costs about a twelfth of classifying it on a CPU.
 _CORES_PER_PREPROCESSOR = 12
 # Triton's own threads and each GPU's feeding process need these.
@@ -44,5 +44,5 @@ def share_cores(model: ModelInfo, cores: int | None = None) -> Shares:
         return Shares(max(1, cores - _GPU_RESERVE), 1, 1, backlog=1024)
     preprocessors = cores // _CORES_PER_PREPROCESSOR
     each = max(1, (cores - preprocessors) // len(model.members))
-    instances = -(-each // _MAX_THREADS)
+    instances = max(1, each // _USEFUL_THREADS)
     return Shares(max(1, preprocessors), instances, each // instances, backlog=128)

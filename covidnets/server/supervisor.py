@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -37,7 +38,7 @@ class Supervisor:
         scratch: Path,
     ) -> None:
         self.stopping = Event()
-        self._launch = lambda version: TritonProcess(triton, version, options, scratch)
+        self._launch = partial(TritonProcess, triton, options=options, scratch=scratch)
         self._addresses = addresses
         self._running, self._hold = ExitStack(), ExitStack()
         self._watched: list[psutil.Process] = []

@@ -117,10 +117,11 @@ def test_dicom_objects_pass_an_independent_validator(written):
     assert validator_errors(written[1]) == (9, [])
 
 
-def test_so_do_those_of_real_anonymised_scans(server, real_data, tmp_path):
+def test_so_do_those_of_real_anonymised_scans(server, real_data, tmp_path, caplog):
     with Client(server.url) as client:
         write_output(client.predict(real_data / "dicom"), tmp_path, dicom=True)
     assert validator_errors(tmp_path) == (23, [])
+    assert not caplog.records, "their identifiers are invalid, and pydicom would quote them"
 
 
 def test_a_map_lands_where_the_networks_saw_it():

@@ -112,7 +112,8 @@ def test_a_terminal_gets_a_progress_bar_and_stdout_only_results(server, tmp_path
 
 def test_the_client_imports_nothing_of_the_extras(server, mixed):
     heavy = {"torch", "cv2", "onnx", "psutil", "safetensors", "pydicom"}
-    code = f"import sys; from covidnets.cli import main; main(); sys.exit(len({heavy} & set(sys.modules)))"
+    code = "import sys; from covidnets.cli import main; main()"
+    code += f"; sys.exit(len({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code, "predict", mixed, "--url", server.url], check=True)
 
 

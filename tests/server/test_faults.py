@@ -98,9 +98,12 @@ def test_a_study_spreads_over_replicas_and_survives_losing_one(exported, server,
 
 
 def test_a_server_that_stays_away_costs_only_the_slices_not_yet_answered(exported):
-    with Server(exported) as server, Client(server.url, timeout=2, concurrency=2) as client:
-        with pytest.raises(InterruptedPredictionError) as caught:
-            client.classify(sources(100), progress=at(10, server.kill))
+    with (
+        Server(exported) as server,
+        Client(server.url, timeout=2, concurrency=2) as client,
+        pytest.raises(InterruptedPredictionError) as caught,
+    ):
+        client.classify(sources(100), progress=at(10, server.kill))
     statuses = [result.status for result in caught.value.partial.slices]
     assert statuses[:10] == ["ok"] * 10
     assert (len(statuses), statuses[-1], caught.value.exit_code) == (100, "error", 3)

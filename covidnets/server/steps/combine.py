@@ -82,7 +82,7 @@ class Combine(Step):
 
 
 def _mean_map(maps: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-    """On the first network's grid: for some canvases ResNets round up where DenseNets round down."""
+    """On the first network's grid: on some canvases, ResNets round up and DenseNets down."""
     total = np.zeros_like(maps[0])
     for member in maps:
         rows, columns = (

@@ -41,7 +41,7 @@ class Study(Step):
         }
 
     def _rule_of(self, model_id: str) -> tuple[ModelInfo, StudyRule]:
-        """A study begun before an update still gets the rule of the version that read its slices."""
+        """A study begun before an update gets the rule of the version that read its slices."""
         if model_id not in self.rules:
             for version in Repository(self.version.path.parents[1]).versions():
                 if version.model.id == model_id:
