@@ -13,7 +13,7 @@ from covidnets.errors import ExportError
 _STEM = ["Cast", "Unsqueeze", "Sub", "Mul", "Conv", "Conv", "Add"]
 
 
-def narrowed(values: NDArray[Any]) -> NDArray[np.float16]:
+def _narrowed(values: NDArray[Any]) -> NDArray[np.float16]:
     if not np.abs(values).max() <= np.finfo(np.float16).max:
         raise ExportError("the network has a weight that FP16 cannot hold")
     return values.astype(np.float16)
@@ -31,7 +31,7 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     trunk = _two_channel_stem(nodes[: len(_STEM)], constants) + nodes[len(_STEM) : start]
     for name in _read_by(trunk) & constants.keys():
         if constants[name].dtype == np.float32:
-            constants[name] = narrowed(constants[name])
+            constants[name] = _narrowed(constants[name])
 
     # The head reads the trunk under its old name, which now belongs to the FP32 copy.
     last = trunk[-1].output[0]
@@ -58,8 +58,12 @@ def _two_channel_stem(
     factors = {"slopes": [slope, 0], "offsets": [-constants[centre.input[1]] * slope, 1]}
     for name, pair in factors.items():
         constants[name] = np.array(pair, np.float32).reshape(1, 2, 1, 1)
-    weights = [constants[node.input[1]] for node in (varying, constant)]
-    constants[constant.input[1]] = np.concatenate(weights, axis=1)
+    weight = np.concatenate([constants[node.input[1]] for node in (varying, constant)], axis=1)
+    # Rounding the bias would shift a whole channel, and a DenseNet's batch norms magnify that.
+    # The middle tap over the ones is always on the canvas, so it can carry what rounding drops.
+    bias, middle = constants[constant.input[2]], weight.shape[2] // 2
+    weight[:, 1, middle, middle] += bias - _narrowed(bias)
+    constants[constant.input[1]] = weight
     constant.input[0], constant.output[0] = "channels", add.output[0]
     return [
         cast,

@@ -8,14 +8,14 @@ from statistics import median
 import numpy as np
 import onnx
 import torch
-from covidnets.export.gate import Reference
-from covidnets.export.to_onnx import to_onnx
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.networks import Network
 
 from covidnets.engines import cuda, nvidia
 from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
+from covidnets.export.gate import Reference
+from covidnets.export.to_onnx import to_onnx
+from covidnets.training.checkpoint import Checkpoint
+from covidnets.training.networks import Network
 from covidnets.weights import SHIPPED
 
 # Enough launches in a graph to hide the cost of starting it and waiting for it.

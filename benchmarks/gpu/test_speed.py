@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from covidnets.export.engines import build_and_gate
 
 from benchmarks.gpu import costs, harness, sides
 from covidnets import engines
 from covidnets.engines import cuda
+from covidnets.export.engines import build_and_gate
 from covidnets.probability import softmax
 from covidnets.protocol import MAX_BATCH
 

@@ -12,7 +12,7 @@ def unavailable(oldest: tuple[int, int], *packages: str) -> str | None:
         return "no NVIDIA driver is installed"
     for package in ("torch", *packages):
         if find_spec(package) is None:
-            return f"the Python package {package} is not installed"
+            return f"the Python package {package} is not installed (pip install {package})"
     import torch
 
     if torch.version.cuda is None:

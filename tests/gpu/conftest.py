@@ -2,11 +2,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import pytest
-from covidnets.export.to_onnx import to_onnx
-from covidnets.training.checkpoint import Checkpoint
 
 from covidnets.engines import fused_gpu, nvidia, tensorrt
+from covidnets.export.to_onnx import to_onnx
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.training.checkpoint import Checkpoint
 from covidnets.weights import SHIPPED
 from tests.gpu import rehearsal, running
 

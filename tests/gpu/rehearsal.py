@@ -4,14 +4,14 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
-from covidnets.export.engines import build_and_gate
-from covidnets.export.gate import Reference
-from covidnets.export.to_onnx import to_onnx
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 from benchmarks.gpu import harness, tune
 from covidnets.engines import cuda, nvidia
+from covidnets.export.engines import build_and_gate
+from covidnets.export.gate import Reference
+from covidnets.export.to_onnx import to_onnx
 from covidnets.imaging.canvas import CanvasSize
 
 TINY_CANVAS = CanvasSize(14, 19)

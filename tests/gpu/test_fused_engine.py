@@ -9,17 +9,16 @@ import pytest
 
 pytest.importorskip("triton")
 
-from covidnets.export import fused_gpu
-from covidnets.export.rewrites import rewritten
-from covidnets.training.networks import Network
-
 from covidnets import engines
 from covidnets.engines.fused_gpu.launches import fuse
 from covidnets.engines.fused_gpu.program import Program
 from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
+from covidnets.export import fused_gpu
+from covidnets.export.rewrites import rewritten
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.training.networks import Network
 from tests.gpu import plans, rehearsal
 
 LAUNCHES = {

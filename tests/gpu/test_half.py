@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from covidnets.export import gate
-from covidnets.export.half import to_half
 from onnx import TensorProto, helper, numpy_helper
 from torch.nn import functional
 
 from covidnets.engines import INPUT, OUTPUTS, Outputs
 from covidnets.errors import ExportError
+from covidnets.export import gate
+from covidnets.export.half import to_half
 from tests.gpu.rehearsal import tiny_model
 
 OPERATORS = {
@@ -69,6 +69,18 @@ def test_the_trunk_is_fp16_between_uint8_and_fp32(small_model):
 
 def test_it_passes_the_gate(full_model):
     gate.check(engine_of(to_half(full_model)), gate.Reference.attached_to(full_model))
+
+
+def test_the_stems_bias_survives_rounding(small_model):
+    def constant_part(model, index):
+        """The bias plus the middle tap over the ones, which every pixel gets."""
+        constants = {value.name: numpy_helper.to_array(value) for value in model.graph.initializer}
+        convolution = [node for node in model.graph.node if node.op_type == "Conv"][index]
+        weight, bias = (constants[name].astype(float) for name in convolution.input[1:])
+        return bias + weight[:, -1, 3, 3]
+
+    found, wanted = constant_part(to_half(small_model), 0), constant_part(small_model, 1)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=2e-5)
 
 
 def with_stem_scaled(factor):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from covidnets.export import gate
 
 from covidnets.engines.fused_gpu.launches import fuse
 from covidnets.engines.fused_gpu.tiles import SETTINGS
 from covidnets.engines.plan import compile_plan
+from covidnets.export import gate
 from tests.gpu import plans
 
 

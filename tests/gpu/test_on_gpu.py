@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from covidnets.export import gate
-from covidnets.export.engines import build_and_gate, unavailable
-from covidnets.export.to_onnx import reference_outputs, to_onnx
 from PIL import Image
 
 from covidnets import engines
 from covidnets.engines import Outputs, nvidia, tensorrt
 from covidnets.errors import EngineError, ExportError
+from covidnets.export import gate
+from covidnets.export.engines import build_and_gate, unavailable
+from covidnets.export.to_onnx import reference_outputs, to_onnx
 from covidnets.imaging.canvas import CanvasSize, fit
 from tests.models import random_network
 
@@ -73,7 +73,7 @@ def test_real_slices_pass_the_gate(engine, checkpoint, real_data):
 
 
 def test_a_file_cut_short_is_an_engine_error(name, path, tmp_path):
-    (tmp_path / "model").write_bytes(path.read_bytes()[:100_000])
+    (tmp_path / "model").write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(EngineError):
         engines.load(name, tmp_path / "model")
 

@@ -5,13 +5,13 @@ from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
-from covidnets.export import configs, tensorrt
 from tritonclient.grpc import model_config_pb2
 
 from covidnets import engines
 from covidnets.engines import INPUT, OUTPUTS
 from covidnets.engines.tensorrt import library
 from covidnets.errors import EngineError, ExportError
+from covidnets.export import configs, tensorrt
 from covidnets.protocol import MAX_BATCH
 from tests.gpu.rehearsal import TINY_CANVAS, tiny_model
 
@@ -179,7 +179,9 @@ def test_the_config_for_tritons_own_backend():
     config = configs.network_config("tiny", "tensorrt", tiny_model().graph, native_plan=True)
     assert (config.platform, config.backend) == ("tensorrt_plan", "tensorrt")
     assert (config.default_model_filename, config.max_batch_size) == ("model.plan", MAX_BATCH)
-    assert config.dynamic_batching.default_queue_policy.max_queue_size > 0
+    python = configs.network_config("tiny", "tensorrt", tiny_model().graph, native_plan=False)
+    assert config.HasField("dynamic_batching")
+    assert config.dynamic_batching == python.dynamic_batching
     assert not config.dynamic_batching.preferred_batch_size
     ((name, sample),) = config.model_warmup[0].inputs.items()
     assert (name, sample.data_type, sample.zero_data) == (INPUT, model_config_pb2.TYPE_UINT8, True)
