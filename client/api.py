@@ -118,16 +118,16 @@ class Client:
             groups = group_studies(results, study_per_folder)
             verdicts = [
                 self._pool.submit(self._decide, key, group, replica)
-                for key, group in groups.items()
+                for key, group in groups
                 if any(result.status == "ok" for result in group)
             ]
             studies = [verdict.result() for verdict in verdicts]
-        except ServerUnreachableError as error:
+        except (ServerUnreachableError, RefusedError) as error:
             if not (newest := _last_served(answers)):
                 raise
             answers += [_refused(source, error) for source in sources[len(answers) :]]
             partial = Prediction([answer.result for answer in answers], [], newest.model)
-            raise InterruptedPredictionError(str(error), partial) from error
+            raise InterruptedPredictionError(error, partial) from error
         return Prediction(in_study_order(results, groups), studies, model)
 
     def _pipeline(

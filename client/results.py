@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covidnets.client.sources import Source
-from covidnets.errors import ServerUnreachableError
+from covidnets.errors import CovidNetsError
 from covidnets.protocol import ModelInfo, SliceRecord, Status
 
 
@@ -70,9 +70,9 @@ class Prediction:
         return {result: study for study in self.studies for result in study.slices}
 
 
-class InterruptedPredictionError(ServerUnreachableError):
-    """The server was lost partway. `partial` has the answers so far, and errors for the rest."""
+class InterruptedPredictionError(CovidNetsError):
+    """The call failed partway. `partial` has the answers so far, and errors for the rest."""
 
-    def __init__(self, message: str, partial: Prediction) -> None:
-        super().__init__(message)
-        self.partial = partial
+    def __init__(self, cause: CovidNetsError, partial: Prediction) -> None:
+        super().__init__(str(cause))
+        self.partial, self.exit_code = partial, cause.exit_code

@@ -19,6 +19,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Clear up after writers that were killed. No writer may be at work in the folder."""
+    for path in folder.rglob(f".{'[0-9a-f]' * 32}.partial"):
+        path.unlink()
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from covidnets.errors import DataError, UsageError
+from covidnets.files import remove_partial_files
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.training import ranks
 from covidnets.training.checkpoint import Checkpoint
@@ -58,6 +59,8 @@ def run_folder(output: Path, data: Path, split: Path | None, seed: int) -> Itera
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UsageError(f"another run is writing to {output}") from None
+            if first:
+                remove_partial_files(output)
             if first and split is None and not own_split.exists():
                 write_split(make_split(folders, seed=seed), own_split)
                 log.info("wrote the split to %s", own_split)

@@ -4,7 +4,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.25
 _REAPED_WITHIN_SECONDS = 2
+_RESTARTS = 3
 
 
 def load_seconds(version: Version) -> float:
@@ -69,6 +70,10 @@ class Supervisor:
     def restart_if_broken(self) -> None:
         if not self.healthy:
             log.warning("a server process died: restarting Triton")
+            # Whatever killed it, such as a lack of memory, may strike again while it loads.
+            for _ in range(_RESTARTS - 1):
+                with suppress(EngineError):
+                    return self.start(self.version)
             self.start(self.version)
 
     def wait_for(self, condition: Callable[[], bool], seconds: float) -> None:

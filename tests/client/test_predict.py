@@ -136,6 +136,17 @@ def test_slices_are_grouped_by_series_and_ordered_by_position(client, tmp_path):
     assert [len(study.slices) for study in prediction.studies] == [4, 1]
 
 
+def test_folders_share_a_study_unless_they_cover_the_same_stretch(client, tmp_path):
+    for name, first in (("a", 0), ("b", 10), ("c", 1)):
+        (tmp_path / name).mkdir()
+        for position in (first, first + 2):
+            dataset = scans.ct_dataset(scans.chest(), position, "everybody")
+            (tmp_path / name / str(position)).write_bytes(scans.dicom_bytes(dataset))
+    for names, sizes in (("ab", [4]), ("ac", [2, 2])):
+        studies = client.predict([tmp_path / name for name in names]).studies
+        assert [len(study.slices) for study in studies] == sizes
+
+
 def test_a_study_gets_one_verdict_however_it_is_packed(client, tmp_path):
     paths = scans.write_series(tmp_path / "series", seed=1, step=6)
     with zipfile.ZipFile(tmp_path / "series.zip", "w") as archive:

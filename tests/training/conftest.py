@@ -1,9 +1,20 @@
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.torch import save_file
 
 from covidnets.imaging.phantom import draw_phantom
+
+
+def person(seed):
+    """Phantoms share one build, so each is bent a little to make it somebody else."""
+    bends = np.random.default_rng(seed).normal(0, 8, (5, 5, 2)).astype(np.float32)
+    grid = np.dstack(np.meshgrid(*[np.arange(512, dtype=np.float32)] * 2))
+    grid += cv2.resize(bends, (512, 512), interpolation=cv2.INTER_CUBIC)
+    return cv2.remap(
+        draw_phantom(seed), grid, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE
+    )
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +34,7 @@ def data(tmp_path_factory):
             name = f"{label}/Patient" + f" ({index + 1})" * bool(index)
             folder = root / "New_Data_CoV2" / name
             folder.mkdir(parents=True)
-            grey = draw_phantom(drawn[index])
+            grey = person(drawn[index])
             for number, pixels in enumerate((grey, np.roll(grey, 3, 1))):
                 Image.fromarray(pixels).convert("RGBA").save(
                     folder / f"Anota‡Æo {number}.png", compress_level=1
