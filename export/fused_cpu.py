@@ -45,6 +45,8 @@ def lower(plan: Plan) -> Program:
 
 
 def _stem(stem: Stem) -> tuple[Step, Parameters]:
+    if stem.centre not in range(256):
+        raise ValueError("its stem is not centred on a whole grey level")
     outputs, size, _ = stem.weight.shape
     square = np.pad(stem.weight, [(0, 0), (0, STEM_SIDE - size), (0, STEM_SIDE - size)])
     step = Step(

@@ -17,8 +17,8 @@ def quantised(columns: NDArray[np.floating[Any]]) -> tuple[NDArray[np.int16], ND
 
     The kernels add a weight to an activation in int16, and sum their products in int32.
     """
-    # Rounding moves each value by up to a half, and the kernels measure a row's length in FP32.
-    rounding = np.sqrt(columns.shape[1]) / 2
+    # Rounding moves each value by at most 1, and the kernels measure a row's length in FP32.
+    rounding = np.sqrt(columns.shape[1])
     longest_row = ROW_LENGTH * 1.002 + rounding
     units = np.maximum(
         np.abs(columns).max(1) / (2**15 - 2 - longest_row),
@@ -26,7 +26,10 @@ def quantised(columns: NDArray[np.floating[Any]]) -> tuple[NDArray[np.int16], ND
     )
     # The floor keeps dead channels from making denormal numbers, which some processors crawl on.
     units = np.maximum(units, 1e-18).astype(np.float32)
-    return np.rint(columns / units[:, None]).astype(np.int16), units
+    scaled = columns / units[:, None]
+    # Most activations are positive, so the errors of a column do least harm if they cancel.
+    shortfall = (scaled - np.rint(scaled)).mean(1, keepdims=True)
+    return np.rint(scaled + shortfall).astype(np.int16), units
 
 
 def packed(

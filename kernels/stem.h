@@ -73,7 +73,8 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
         }
         measured.rows[r] = window;
       }
-      measured.measure(kDepth);
+      // Grey levels are small whole numbers already.
+      measured.scales = measured.units = Vector<float, kRows>{1, 1, 1, 1};
     };
     const int fours = ceil_div(min(kBlock, layout.width - first), kRows);
     quantise_rows(fours, kDepth, kPairs, prepare,
