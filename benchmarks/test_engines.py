@@ -1,8 +1,4 @@
-"""The fused CPU engine against OpenVINO, ONNX Runtime and PyTorch.
-
-pytest-benchmark times one thing after another, but a fair ratio needs the sides interleaved. So a
-race times them, and each benchmark reports the rounds of one side's best setting, per slice.
-"""
+"""The fused CPU engine against OpenVINO, ONNX Runtime and PyTorch, interleaved in one race."""
 
 import os
 from dataclasses import asdict, dataclass
@@ -19,6 +15,7 @@ from PIL import Image
 from benchmarks import peers
 from benchmarks.peak import int16_multiply_adds, measure_peaks
 from benchmarks.race import BATCH, Entrant, confined_to, fastest, race
+from benchmarks.stopwatch import replayed, report
 from covidnets.engines import Outputs
 from covidnets.engines.cpu_program import Program
 from covidnets.engines.fused_cpu import FusedCpu, variants
@@ -131,21 +128,6 @@ def winners_of(row, cores, folder):
     return winners
 
 
-class Stopwatch:
-    """A clock that pytest-benchmark reads, and that moves by the times of the race's rounds."""
-
-    now = 0.0
-
-    def read(self):
-        return self.now
-
-    def advance(self, rounds):
-        self.now += next(rounds)
-
-
-STOPWATCH = Stopwatch()
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("engines")
@@ -156,7 +138,7 @@ def peaks(folder):
     return measure_peaks(folder)
 
 
-@pytest.mark.benchmark(timer=STOPWATCH.read, warmup=False)
+@replayed
 @pytest.mark.parametrize(
     ("cores", "row", "mode", "side"),
     [
@@ -171,7 +153,6 @@ def test_engine(benchmark, folder, peaks, cores, row, mode, side):
     winners = winners_of(row, cores, folder)
     winner = winners[mode, side]
     seconds, setting = median(winner.seconds), winner.setting
-    benchmark.group = f"{row}: {mode} on {cores} of {CORES[0]} cores"
     benchmark.extra_info |= {
         "row": row,
         "mode": mode,
@@ -193,5 +174,4 @@ def test_engine(benchmark, folder, peaks, cores, row, mode, side):
             "share_of_int16_peak": work / seconds / (cores * peaks["int16"]),
             **{f"{name}_peak_gmacs_per_s": rate / 1e9 for name, rate in peaks.items()},
         }
-    rounds = iter(winner.seconds)
-    benchmark.pedantic(STOPWATCH.advance, args=(rounds,), rounds=len(winner.seconds))
+    report(benchmark, winner.seconds, f"{row}: {mode} on {cores} of {CORES[0]} cores")

@@ -26,7 +26,7 @@ from covidnets.imaging.canvas import CanvasSize, fit
 from covidnets.training.checkpoint import Checkpoint
 from covidnets.training.networks import ARCHITECTURES, Network
 from covidnets.weights import SHIPPED
-from tests.kernels.plans import pytorch_outputs
+from tests.plan_reference import run_in_pytorch
 
 SMALL = CanvasSize(67, 101)
 
@@ -64,7 +64,7 @@ def test_every_architecture(architecture, canvas):
         norm.bias.normal_(std=0.2)
     canvases = gate_canvases(canvas)[-2:]
     plan, expected = compile_plan(rewritten(network, canvas)), reference_outputs(network, canvases)
-    assert_within(0.01, pytorch_outputs(plan, canvases), expected)
+    assert_within(0.01, run_in_pytorch(plan, canvases)[0], expected)
     program = lower(plan)
     for variant in variants():
         assert_within(0.5, FusedCpu(program, 2, variant).run(canvases), expected)

@@ -11,6 +11,7 @@ from covidnets.engines.fused_gpu.tiles import SETTINGS
 from covidnets.engines.plan import compile_plan
 from covidnets.export import gate
 from tests.gpu import plans
+from tests.plan_reference import run_in_pytorch
 
 
 def assert_close(found, wanted, what):
@@ -21,7 +22,7 @@ def assert_close(found, wanted, what):
 def assert_computes(trace, plan, batch, setting):
     canvases = plans.random_canvases(plan, batch)
     outputs, launches = trace(plan, canvases, setting)
-    wanted, buffers = plans.expected(plan, canvases)
+    wanted, buffers = run_in_pytorch(plan, canvases)
     for kind, held in launches:
         for view, values in held.items():
             channels = slice(view.offset, view.offset + view.channels)

@@ -1,14 +1,12 @@
-"""Small plans that each single out one kernel, and what PyTorch makes of any plan."""
+"""Small plans that each single out one kernel."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
-from torch.nn import functional
 
-from covidnets.engines import Outputs
 from covidnets.engines.plan import Activation, Buffer, Conv, Head, Plan, Stem, View
+from tests.plan_reference import run_in_pytorch
 
 
 class Builder:
@@ -134,44 +132,9 @@ def canvases_for(plan):
     return canvases
 
 
-def pytorch_outputs(plan, canvases):
-    """The plan, step by step, in FP64."""
-    buffers = [
-        torch.zeros(len(canvases), b.channels, b.height, b.width).double() for b in plan.buffers
-    ]
-
-    def tensor(values):
-        return torch.tensor(values, dtype=torch.float64)
-
-    def view(where):
-        return buffers[where.buffer][:, where.offset : where.offset + where.channels]
-
-    def read(step):
-        if step.activation is None:
-            return view(step.source)
-        scale, shift = (tensor(values)[:, None, None] for values in vars(step.activation).values())
-        return (view(step.source) * scale + shift).relu()
-
-    stem, *convolutions, head = plan.steps
-    grey = tensor(canvases)[:, None] - stem.centre
-    x = torch.cat([grey, torch.ones_like(grey)], 1)
-    weight = tensor(np.stack([stem.weight, stem.inside], 1))
-    x = functional.conv2d(x, weight, tensor(stem.bias), stem.stride, stem.padding)
-    view(stem.target).copy_(functional.max_pool2d(x.relu(), 3, 2, 1))
-    for conv in convolutions:
-        x = functional.avg_pool2d(read(conv), 2) if conv.pool else read(conv)
-        weight = tensor(conv.weight).movedim(3, 1)
-        x = functional.conv2d(x, weight, tensor(conv.bias), conv.stride, conv.padding)
-        x = x + view(conv.residual) if conv.residual else x
-        view(conv.target).copy_(x.relu() if conv.relu else x)
-    x = read(head)
-    maps = functional.conv2d(x, tensor(head.weight)[:, :, None, None], tensor(head.bias))
-    return Outputs(maps.mean((2, 3)).numpy(), x.mean((2, 3)).numpy(), maps.numpy())
-
-
 def assert_matches_pytorch(plan, canvases, features, maps):
     """Every single value, so that one wrong pixel at an edge cannot hide in a mean."""
-    expected = pytorch_outputs(plan, canvases)
+    expected, _ = run_in_pytorch(plan, canvases)
     for found, wanted in [(features, expected.features), (maps, expected.maps)]:
         limit = 2e-3 * np.abs(wanted).max()
         np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=limit)
