@@ -16,7 +16,7 @@ setup: .venv/.dev
 run: .venv/.all
 	@if [ -n "$$INPUT" ]; then $(BIN)/covidnets predict $(ARGS) -- "$$INPUT"; else $(BIN)/covidnets demo $(ARGS); fi
 
-export serve: .venv/.all
+serve export: .venv/.all
 	@exec $(BIN)/covidnets $@ $(ARGS)
 
 train: .venv/.all
@@ -46,10 +46,10 @@ test-gpu: setup
 bench-gpu: setup
 	$(BIN)/pytest benchmarks/gpu $(ARGS)
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(or $(PYTHON),$(error covidnets needs Python 3.11 or 3.12; name one with PYTHON=path)) -m venv .venv
 
-.venv/.all .venv/.dev: .venv/.%: $(BUILD_INPUTS) | $(BIN)/python
+.venv/.all .venv/.dev: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing covidnets[$*] into .venv. The first time takes a few minutes." >&2
 	@$(BIN)/pip install --quiet -c constraints.txt scikit-build-core nanobind cmake ninja >&2
 	@PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[$*]' >&2

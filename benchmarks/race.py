@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ _BATCH_EVERY = 3  # a batch is several slices' worth of timing, so it needs fewe
 _PAUSE = 0.01  # lets the last entrant's threads stop spinning
 
 
-@dataclass
+@dataclass(eq=False)
 class Entrant:
     """One side in one setting, with a runner for each network of the row."""
 
@@ -54,7 +55,10 @@ def race(entrants, canvases, references, cores):
     """Times the entrants that pass the parity gate, and returns them."""
     with ThreadPoolExecutor(max(2, cores)) as pool:
         # This also warms them up.
-        entrants = [e for e in entrants if _agrees(e.run(canvases, pool)[1], references)]
+        failed = [e for e in entrants if not _agrees(e.run(canvases, pool)[1], references)]
+        for entrant in failed:
+            warnings.warn(f"{entrant.side} fails the gate with {entrant.setting}", stacklevel=1)
+        entrants = [e for e in entrants if e not in failed]
         for index in range(ROUNDS):
             for entrant in entrants:
                 if entrant.setting.batch == 1 or index % _BATCH_EVERY == 1:

@@ -51,14 +51,14 @@ def figures(results):
     yield ["figure", "measured"]
     for each in results:
         for name, value in each.get("figures", {}).items():
-            yield [name, f"{value:.3g}"]
+            yield [name, f"{value:.3g}" if value < 100 else f"{value:.0f}"]
 
 
 def draw(results, path):
     figure = Figure((7, 4.5), layout="constrained")
     axes = figure.subplots()
     served = [each for each in results if "stages" in each]
-    for quantile, style in (("p50", "o-"), ("p99", ".:")):
+    for quantile, style in (("p50", "o-"), ("p99", ".:")) if served else ():
         points = [
             (each["stages"]["covidnets"]["slices_per_s"], each["stages"]["covidnets"][quantile])
             for each in served

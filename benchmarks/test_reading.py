@@ -44,7 +44,7 @@ def test_read_and_prepare(benchmark, request, data, pipeline):
     assert np.corrcoef(canvas.ravel(), with_covidnets(data).ravel())[0, 1] > 0.8
 
 
-def test_half_the_time_of_the_plain_pipeline(benchmark, data):
+def test_half_the_time_of_the_plain_pipeline(benchmark, request, data):
     seconds = {name: [] for name in PIPELINES}
 
     def race():
@@ -56,7 +56,11 @@ def test_half_the_time_of_the_plain_pipeline(benchmark, data):
     benchmark.group = "read and prepare, both pipelines in turn"
     benchmark.pedantic(race, rounds=60)
     ours, theirs = map(min, seconds.values())
-    benchmark.extra_info["ratio"] = ours / theirs
+    name = f"read and prepare, {request.node.callspec.id}"
+    benchmark.extra_info["figures"] = {
+        f"{name}, ms": 1e3 * ours,
+        f"{name}, share of pydicom + SciPy": ours / theirs,
+    }
     assert ours <= theirs / 2
 
 
@@ -159,6 +163,7 @@ def test_splitting_grows_linearly_in_bounded_memory(benchmark, tmp_path, contain
             CONTAINERS[container](path, count)
         small, large = split(300), benchmark.pedantic(split, [3000])
     benchmark.extra_info.update(small=small, large=large)
+    benchmark.extra_info["figures"] = {f"splitting 3,000 slices, {container}, MB": large["peak_mb"]}
     assert (small["slices"], large["slices"]) == (300, 3000)
     assert large["cpu_seconds"] < 15 * small["cpu_seconds"]
     # The client has 300 MB in all, and needs some for gRPC, slices in flight and reports.

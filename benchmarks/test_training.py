@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 from benchmarks.load import pictures
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.server.cores import available_cores
 from covidnets.training import loop
 from covidnets.training.examples import Examples, best_device
 from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
@@ -22,7 +23,9 @@ from covidnets.training.recipes import RECIPES
 from tests.models import PAIR, canvases_of
 
 ROUNDS = 3
-BATCH, SLICES = (64, 8192) if torch.cuda.is_available() else (16, 32)
+BATCH = RECIPES["default"].batch_size
+# On a CPU, loader processes would only take cores from the network.
+SLICES, WORKERS = (8192, available_cores()) if torch.cuda.is_available() else (32, 0)
 
 
 def plain_epoch(architecture, _):
@@ -47,7 +50,14 @@ def plain_epoch(architecture, _):
         )
 
     started = time.perf_counter()
-    for images in torch.utils.data.DataLoader(files, BATCH, shuffle=True, collate_fn=collate):
+    for images in torch.utils.data.DataLoader(
+        files,
+        BATCH,
+        shuffle=True,
+        collate_fn=collate,
+        num_workers=WORKERS,
+        multiprocessing_context="fork" if WORKERS else None,
+    ):
         logits = network.classifier(network.trunk(images.to(device)).mean((2, 3)))
         loss = torch.nn.functional.cross_entropy(logits, torch.arange(BATCH, device=device) % 3)
         optimiser.zero_grad()
@@ -62,10 +72,11 @@ def our_epoch(architecture, folder):
     canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
     boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
     examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), ())
-    recipe = replace(RECIPES["default"], epochs=1, batch_size=BATCH, scales=(1,))
+    recipe = replace(RECIPES["default"], epochs=1, scales=(1,))
     network = Network(architecture, 3)
     started = time.perf_counter()
-    loop.fit(network, examples, None, recipe, 0, folder / "state")
+    loop.fit(network, examples, None, recipe, 0, loop.SavedState(folder / "state", ""))
+    network.classifier.bias.cpu()  # Waits for a GPU.
     return time.perf_counter() - started
 
 

@@ -1,5 +1,6 @@
 """The Python client."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,12 +21,11 @@ from covidnets.client.results import (
     StudyResult,
 )
 from covidnets.client.sources import Source, find_sources, sources_in
-from covidnets.client.studies import group_studies, in_study_order
+from covidnets.client.studies import Group, group_studies, in_study_order
 from covidnets.client.transport import Replica, Tls, Transport
 from covidnets.errors import (
     CovidNetsError,
     RefusedError,
-    ServerUnreachableError,
     SkippedError,
     UsageError,
 )
@@ -34,6 +34,7 @@ from covidnets.protocol import (
     REFUSAL_AS_ROW,
     SLICE_MODEL,
     STUDY_MODEL,
+    UNKNOWN_MODEL,
     ModelInfo,
     SliceRecord,
     Verdict,
@@ -41,7 +42,8 @@ from covidnets.protocol import (
 
 Input = str | PathLike[str] | bytes
 _BYTES_IN_FLIGHT = 64 << 20
-_UPDATES_PER_JOB = 5
+_RESENDS = 100
+_MISSES = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,8 @@ class _Answer:
 class Client:
     """Classifies scans on the servers at `url`, or without one on a private server of its own.
 
-    `timeout` bounds each request, and the wait for a server that has gone away to come back.
+    `timeout` bounds each request, and the wait for a server that is away. By default it is
+    60 s, but 3 s for a server that has never answered.
     """
 
     def __init__(
@@ -62,11 +65,11 @@ class Client:
         url: str | Sequence[str] | None = None,
         *,
         tls: Tls | None = None,
-        timeout: float = 60,
+        timeout: float | None = None,
         concurrency: int = 16,
         repository: str | PathLike[str] | None = None,
     ) -> None:
-        if not (timeout > 0 and 0 < concurrency <= 1024):
+        if (timeout is not None and timeout <= 0) or not 0 < concurrency <= 1024:
             raise UsageError("the timeout must be positive, and concurrency from 1 to 1024")
         if (tls and url is None) or (repository and url is not None):
             raise UsageError("TLS is for a server given by URL, and a repository for a private one")
@@ -114,21 +117,30 @@ class Client:
                 answers.append(answer)
                 progress()
             model, replica = self._settle_on_one_model(answers)
-            results = [answer.result for answer in answers]
-            groups = group_studies(results, study_per_folder)
-            verdicts = [
-                self._pool.submit(self._decide, key, group, replica)
-                for key, group in groups
-                if any(result.status == "ok" for result in group)
-            ]
-            studies = [verdict.result() for verdict in verdicts]
-        except (ServerUnreachableError, RefusedError) as error:
+        except CovidNetsError as error:
             if not (newest := _last_served(answers)):
                 raise
             answers += [_refused(source, error) for source in sources[len(answers) :]]
             partial = Prediction([answer.result for answer in answers], [], newest.model)
             raise InterruptedPredictionError(error, partial) from error
-        return Prediction(in_study_order(results, groups), studies, model)
+
+        results = [answer.result for answer in answers]
+        groups = group_studies(results, study_per_folder)
+        verdicts = [
+            self._pool.submit(self._decide, group, replica)
+            for group in groups
+            if any(result.status == "ok" for result in group.slices)
+        ]
+        studies, failure = [], None
+        for verdict in verdicts:
+            try:
+                studies.append(verdict.result())
+            except CovidNetsError as error:
+                failure = error
+        prediction = Prediction(in_study_order(results, groups), studies, model)
+        if failure:
+            raise InterruptedPredictionError(failure, prediction) from failure
+        return prediction
 
     def _pipeline(
         self, sources: Iterable[Source], prefer: Replica | None = None
@@ -170,8 +182,8 @@ class Client:
         self, answers: list[_Answer]
     ) -> tuple[ModelInfo | None, Replica | None]:
         """If the model was updated meanwhile, ask again for the slices that the old one read."""
-        newest = _last_served(answers)
-        for _ in range(_UPDATES_PER_JOB):
+        newest, fruitless = _last_served(answers), 0
+        for _ in range(_RESENDS):
             if newest is None:
                 return None, None
             wanted = newest.result.record.model
@@ -185,26 +197,38 @@ class Client:
             )
             for row, answer in zip(stale, again, strict=True):
                 answers[row] = answer
-            newest = _last_served(again) or newest
+            # One address may hide replicas of both models, so one miss does not mean it is gone.
+            found = any(answer.result.record.model == wanted for answer in again)
+            fruitless = 0 if found else fruitless + len(again)
+            if fruitless >= _MISSES:
+                newest, fruitless = _last_served(again) or newest, 0
         raise CovidNetsError(
             "the servers keep answering with different models: finish their update"
         )
 
-    def _decide(self, key: str, slices: list[SliceResult], prefer: Replica | None) -> StudyResult:
-        used = [result for result in slices if result.status == "ok"]
-        records = [msgspec.json.encode(result.record) for result in used]
+    def _decide(self, group: Group, prefer: Replica | None) -> StudyResult:
+        sent = list(dict.fromkeys([*group.slices, *group.unreadable]))
+        records = [msgspec.json.encode(result.record) for result in sent]
         request = _request(STUDY_MODEL, "RECORDS", records, ["VERDICT"])
-        reply, _ = self._transport.infer(request, prefer)
+        for misses in itertools.count(1):
+            try:
+                reply, _ = self._transport.infer(request, prefer)
+                break
+            except RefusedError as refusal:
+                if UNKNOWN_MODEL not in str(refusal) or misses == _MISSES:
+                    raise CovidNetsError(f"a study got no verdict: {refusal}") from refusal
         verdict = msgspec.json.decode(reply.as_numpy("VERDICT").item(), type=Verdict)
+        key_slices = tuple(sent[index] for index in verdict.key_slices)
         return StudyResult(
-            id=key,
-            path=used[0].source.volume or used[0].source.folder,
+            id=group.id,
+            path=key_slices[0].source.volume or key_slices[0].source.folder,
             label=verdict.label,
             probabilities=verdict.probabilities,
             uncertain_because=verdict.uncertain_because,
             calibrated=verdict.calibrated,
-            key_slices=tuple(used[index] for index in verdict.key_slices),
-            slices=tuple(slices),
+            unreadable_files=len(group.unreadable),
+            key_slices=key_slices,
+            slices=tuple(group.slices),
         )
 
 

@@ -45,10 +45,11 @@ def as_csv(prediction: Prediction) -> str:
 
 def studies_as_csv(prediction: Prediction) -> str:
     header = ["id", "path", "label", *_classes(prediction), "uncertain_because", "calibrated"]
+    header += ["unreadable_files"]
     rows = [
         [
             *(study.id, study.path, study.label, *study.probabilities.values()),
-            *("; ".join(study.uncertain_because), study.calibrated),
+            *("; ".join(study.uncertain_because), study.calibrated, study.unreadable_files),
             study.key_slices[0].record.model,
         ]
         for study in prediction.studies
@@ -90,6 +91,8 @@ def _classes(prediction: Prediction) -> tuple[str, ...]:
 def _study_note(study: StudyResult) -> str:
     used = sum(result.status == "ok" for result in study.slices)
     notes = [f"{used} of {len(study.slices)} slices used", *study.uncertain_because]
+    notes += [f"{study.unreadable_files} unreadable files"] * bool(study.unreadable_files)
+    notes += [f"series {study.id}"] * (study.id != study.path)
     return "; ".join(notes if study.calibrated else [*notes, "uncalibrated"])
 
 
@@ -111,6 +114,7 @@ def _study_entry(study: StudyResult) -> dict[str, Any]:
         "probabilities": study.probabilities,
         "uncertain_because": study.uncertain_because,
         "calibrated": study.calibrated,
+        "unreadable_files": study.unreadable_files,
         "key_slices": [result.path for result in study.key_slices],
         "slices": [result.path for result in study.slices],
     }

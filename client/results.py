@@ -40,13 +40,15 @@ class SliceResult:
 
 @dataclass(frozen=True, eq=False)
 class StudyResult:
-    # The Series Instance UID, or else the path of the volume or folder.
+    # The Series Instance UID, or else the path of the volume or folder. Repeats are numbered.
     id: str
     path: str
     label: str
     probabilities: dict[str, float]
     uncertain_because: tuple[str, ...]
     calibrated: bool
+    # Files beside its slices that could not be read, and so may have been part of it.
+    unreadable_files: int
     key_slices: tuple[SliceResult, ...] = field(repr=False)
     # From the feet to the head where positions are known, skipped slices included.
     slices: tuple[SliceResult, ...] = field(repr=False)

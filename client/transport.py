@@ -17,6 +17,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from covidnets.errors import BadInputError, ServerUnreachableError, UsageError
 from covidnets.protocol import SLICE_MODEL
 
+_TIMEOUT_SECONDS = 60
 _FIRST_CONTACT_SECONDS = 3
 _PROBE_EVERY_SECONDS = 0.5
 _PROBE_TIMEOUT_SECONDS = 5
@@ -77,10 +78,10 @@ class Replica:
 class Transport:
     """Safe to call from many threads. The server keeps no state, so any call may be repeated."""
 
-    def __init__(self, urls: Sequence[str], tls: Tls | None, timeout: float) -> None:
+    def __init__(self, urls: Sequence[str], tls: Tls | None, timeout: float | None) -> None:
         self._replicas = [Replica(url, tls) for url in urls]
-        self._timeout = timeout
-        self._patience = min(timeout, _FIRST_CONTACT_SECONDS)
+        self._timeout = timeout or _TIMEOUT_SECONDS
+        self._patience = timeout or _FIRST_CONTACT_SECONDS
         self._changed = Condition()
         self._closed = Event()
         self._one_at_a_time = Lock()

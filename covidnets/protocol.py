@@ -12,6 +12,7 @@ MAX_MEMBERS = 8
 MAX_STUDY_SLICES = 50_000
 # A request parameter: answer a lone refused file with a row, as in a batch, not with an error.
 REFUSAL_AS_ROW = "refusal_as_row"
+UNKNOWN_MODEL = "this server does not hold the model that made the records"
 UNCERTAIN = "uncertain"
 # Fills a refused row's numbers. Zero would read as a probability, and NaN is not JSON.
 NO_VALUE = -1.0
@@ -56,6 +57,7 @@ class SliceRecord(Struct, omit_defaults=True):
     novelty: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     # Aerated lung over the body's area. Not measured for callers who send canvases.
     lung: Probability = 1.0
+    study: str | None = None
     series: str | None = None
     position: Annotated[float, Meta(ge=-1e9, le=1e9)] | None = None
     # `crop` of the upright slice was scaled into `box` on the canvas.

@@ -6,12 +6,14 @@
 <root>/current -> versions/3
 """
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, flock
+from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -37,9 +39,20 @@ def engine_file(engine: str) -> str:
     return "model.plan" if engine == "tensorrt" else "model.engine"
 
 
+@cache
+def software_digest() -> str:
+    """Changes with the code that a version's configs, engines and answers depend on."""
+    package = Path(__file__).parent
+    patterns = ("engines/**/*.py", "imaging/*.py", "server/steps/*.py", "protocol.py", "study.py")
+    files = [path for pattern in patterns for path in sorted(package.glob(pattern))]
+    files += sorted(TEMPLATES.glob("*/config.pbtxt"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
 class Manifest(msgspec.Struct, frozen=True):
     model: ModelInfo
     shipped: bool
+    software: str
     # Each network's worst differences from PyTorch at the gate.
     parity: dict[str, dict[str, float]]
     sha256: dict[str, str]
@@ -65,6 +78,10 @@ class Version:
     @property
     def summary(self) -> str:
         return f"version {self.model.version} ({self.model.id}, {self.model.engine})"
+
+    @property
+    def stale(self) -> bool:
+        return self.manifest.software != software_digest()
 
     def verify(self) -> None:
         for name, digest in self.manifest.sha256.items():
@@ -97,6 +114,14 @@ class Version:
 class Repository:
     def __init__(self, root: Path | None = None) -> None:
         self.root = (root or _default_root()).absolute()
+        current = self.root / "current"
+        if (self.root / MANIFEST).exists():
+            raise UsageError(f"{self.root} is one version: give the folder that holds `versions`")
+        if current.is_dir() and not current.is_symlink():
+            raise UsageError(
+                f"{current} should be a link, but was copied as a folder. Delete it, and run "
+                "`covidnets rollback N` with the version that you want."
+            )
 
     def numbers(self) -> list[int]:
         return sorted(
@@ -153,6 +178,11 @@ class Repository:
                 raise UsageError(f"no such version to go back to; {self.root} holds {kept}")
             version = Version.at(self._path(number))
             version.verify()
+            if version.stale:
+                raise UsageError(
+                    f"version {number} was made by another release: "
+                    f"run `covidnets export {version.path / 'onnx'}` instead"
+                )
             self._select(number)
         return version
 

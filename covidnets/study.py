@@ -92,7 +92,7 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
     used = [records[row] for row in rows]
     if not used:
         raise BadInputError("none of the study's slices was classified")
-    if len({record.series for record in used}) > 1:
+    if len({(record.study, record.series) for record in used}) > 1:
         raise BadInputError("the records come from more than one series")
     shape = [len(model.classes)] * len(model.members)
     if any([len(row) for row in record.member_probabilities] != shape for record in used):
@@ -108,6 +108,9 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
     calibrated = rule.calibrated(evidence.pooled)
     best = int(calibrated.argmax())
     reasons = doubts(evidence, rule)
+    # All the disease may lie in the files that were lost.
+    if sum(record.status == "error" for record in records) >= DECIDING_SHARE * len(records):
+        reasons += ("too many of its files could not be read",)
     # What decides a healthy verdict is how little its most suspicious slices show.
     share = slices.probabilities.mean(1)[:, best]
     support = slices.weights * (1 - share if model.classes[best] == HEALTHY else share)

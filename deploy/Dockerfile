@@ -17,6 +17,7 @@ RUN python3 -m venv /opt/covidnets \
 
 # Engines depend on the GPU, so the first start builds them into the cache.
 ENV PATH=/opt/covidnets/bin:$PATH \
+    TRITON_CACHE_DIR=/var/cache/covidnets/kernels \
     XDG_CACHE_HOME=/var/cache/covidnets \
     COVIDNETS_REPOSITORY=/var/cache/covidnets/model_repository
 VOLUME /var/cache/covidnets

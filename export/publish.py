@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from importlib.metadata import version as package_version
 from pathlib import Path
 
 import msgspec
@@ -25,6 +24,7 @@ from covidnets.repository import (
     Repository,
     Version,
     engine_file,
+    software_digest,
 )
 from covidnets.server.binary import installed_triton
 from covidnets.weights import SHIPPED, calibration_name, checkpoints_in
@@ -60,7 +60,8 @@ def export_while_locked(
                 path for path in draft.rglob("*") if path.is_file() and path.suffix != ".onnx"
             ]
             digests = {str(path.relative_to(draft)): sha256_of(path) for path in sorted(served)}
-            manifest = Manifest(model, paths == list(SHIPPED), parity, digests)
+            shipped = {graph.weights_sha256 for graph in graphs} == set(map(sha256_of, SHIPPED))
+            manifest = Manifest(model, shipped, software_digest(), parity, digests)
             write_atomically(draft / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
     except OSError as error:
         raise ExportError(
@@ -95,7 +96,7 @@ def _describe(
         members.append(Member(name, architecture, graph.weights_sha256))
     fitted = sha256_of(calibration) if calibration else None
     weights = sorted(member.weights_sha256 for member in members)
-    identity = msgspec.json.encode([weights, fitted, engine, package_version("covidnets")])
+    identity = msgspec.json.encode([weights, fitted, engine, software_digest()])
     return ModelInfo(
         id=hashlib.sha256(identity).hexdigest()[:12],
         version=number,

@@ -47,6 +47,16 @@ def test_the_wheel_classifies_a_slice_outside_the_checkout(tmp_path):
     assert (tmp_path / "covidnets/model_repository/current/release.json").exists()
 
 
+@pytest.mark.parametrize(
+    "target", ["run", "export", "serve", "train", "test", "lint", "bench", "test-gpu", "bench-gpu"]
+)
+def test_every_make_target_sets_up_first_and_keeps_paths_out_of_the_shell(target):
+    command = ["make", "--dry-run", "--always-make", target, "INPUT=a'$(b)", "DATA=a'$(b)"]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert lines.index("-m venv") < lines.index("pip install") < lines.rindex(".venv/bin/")
+    assert "a'" not in lines
+
+
 def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: name != "torch")
     with pytest.raises(UsageError, match=r"pip install '\.\[train\]'"):

@@ -47,7 +47,10 @@ def calibrate(paths: Sequence[Path], validation: Examples) -> Path:
             "the networks were trained on these slices: give the fold that was held out"
         )
     log.info("calibrating on %d validation slices", len(validation.labels))
-    limits = fit_limits(validation.measures)
+    # Limits wide enough for a few pictures without lung would let anything through.
+    with_lung = [each for each in validation.measures if each.lung >= ScreenLimits().lung]
+    usual = 2 * len(with_lung) > len(validation.measures)
+    limits = fit_limits(with_lung if usual else validation.measures)
     kept = np.array([_passes(measures, limits) for measures in validation.measures])
     labels, people = validation.labels.numpy(), validation.people.numpy()
     scores = [score(checkpoint.network, validation.canvases) for checkpoint in checkpoints]

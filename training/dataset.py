@@ -9,13 +9,20 @@ from pathlib import Path
 
 from covidnets.client.sources import Source, find_sources
 from covidnets.errors import DataError, RefusedError, SkippedError
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.prepare import prepare
 from covidnets.imaging.reading import read_slice
+from covidnets.imaging.screen import ScreenLimits, screen
 from covidnets.imaging.slices import Slice
 from covidnets.protocol import UNCERTAIN
+from covidnets.study import HEALTHY
 
 log = logging.getLogger(__name__)
 
-_SPELLINGS = {"covid19": "covid", "others": "other", "normal": "healthy"}
+_SPELLINGS = {"covid19": "covid", "others": "other"} | dict.fromkeys(
+    ("normal", "control", "controls", "negative", "nofinding", "nofindings"), HEALTHY
+)
+_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 @dataclass(frozen=True)
@@ -26,22 +33,28 @@ class Folder:
     name: str
     label: str
 
-    def slices(self) -> Iterator[tuple[Source, Slice | None]]:
-        """Each slice, decoded as the server decodes it, or None if it is damaged."""
-        stray = 0
-        for source in find_sources([self.path]):
-            try:
-                yield source, read_slice(source.read())
-            except SkippedError:
-                stray += 1
-            except RefusedError as refusal:
-                log.warning("cannot read %s: %s", source.path, refusal)
-                yield source, None
-        if stray:
-            log.info("%s: left out %d files that are not CT slices", self.name, stray)
-
     def readable(self) -> Iterator[Slice]:
-        return (found for _, found in self.slices() if found)
+        return (found for _, _, found in read_folders([self]) if found)
+
+
+def read_folders(folders: Sequence[Folder]) -> Iterator[tuple[Folder, Source, Slice | None]]:
+    """Each slice, decoded as the server decodes it, or None if it is damaged."""
+    by_path = {folder.path: folder for folder in folders}
+    for source in find_sources(list(by_path)):
+        path = Path(source.path)
+        folder = next(by_path[each] for each in (path, *path.parents) if each in by_path)
+        try:
+            found = read_slice(source.read())
+            # A picture was chosen by somebody, but a scanner's series runs from neck to belly.
+            if found.position is not None:
+                screen(prepare(found, CanvasSize()).measures, ScreenLimits())
+        except SkippedError:
+            continue
+        except RefusedError as refusal:
+            log.warning("cannot read %s: %s", source.path, refusal)
+            yield folder, source, None
+        else:
+            yield folder, source, found
 
 
 def class_name(text: str) -> str:
@@ -64,6 +77,11 @@ def find_folders(root: Path) -> list[Folder]:
         root = inside[0]
     folders = []
     for group in inside:
+        if group.name.lower() in _SPLIT_NAMES:
+            raise DataError(
+                f"{group} looks like a side of a split, not a class. Put all patients in "
+                "class/patient/slice folders, and list the sides in a split file."
+            )
         patients = _subfolders(group)
         loose = [path for path in group.iterdir() if path.is_file()]
         if any(map(_is_slice, find_sources(loose))):

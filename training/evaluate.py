@@ -17,7 +17,7 @@ from covidnets.client.sources import Source
 from covidnets.errors import DataError
 from covidnets.imaging.reading import read_slice
 from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import digest, find_folders
+from covidnets.training.dataset import digest, find_folders, read_folders
 from covidnets.training.metrics import NO_ANSWER, Answers, summarise
 from covidnets.training.shortcuts import PERTURBATIONS, guess_from_size, perturbed_file
 from covidnets.training.split_file import Entry, read_split
@@ -50,18 +50,20 @@ def choose_slices(
     scored = [entry for entry in entries if (entry.test if fold is None else entry.fold == fold)]
     others = [entry for entry in entries if not entry.test and (fold is None or entry.fold != fold)]
     trained_on = frozenset().union(*(checkpoint.training_slices for checkpoint in checkpoints))
+    if fold is not None:
+        log.info("if the calibration was fitted on this fold, its study figures are optimistic")
     if not (slices := _list_slices(scored, trained_on)):
         raise DataError(f"there are no slices of {', '.join(classes)} to score")
     return slices, _list_slices(others, frozenset())
 
 
 def _list_slices(entries: Sequence[Entry], trained_on: frozenset[bytes]) -> list[Labelled]:
+    entry_of = {entry.folder: entry for entry in entries}
     slices, seen = [], []
-    for entry in entries:
-        for source, found in entry.folder.slices():
-            slices.append(Labelled(entry, source, found.grey.shape if found else (0, 0)))
-            if found and digest(found) in trained_on:
-                seen.append(entry.folder.name)
+    for folder, source, found in read_folders(list(entry_of)):
+        slices.append(Labelled(entry_of[folder], source, found.grey.shape if found else (0, 0)))
+        if found and digest(found) in trained_on:
+            seen.append(folder.name)
     if seen:
         raise DataError(
             f"the model was trained on {len(seen)} of these slices, in {seen[0]} for one, so its "

@@ -44,12 +44,16 @@ class Examples:
         return [np.flatnonzero(self.studies == study) for study in np.unique(self.studies)]
 
 
-def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize) -> Examples:
+def load_examples(
+    entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize, purpose: str
+) -> Examples:
     people: dict[str, int] = {}
     studies: dict[object, int] = {}
     rows, digests, measures = [], set(), []
     entries = [entry for entry in entries if entry.folder.label in classes]
-    for entry in tqdm(entries, "reading", unit=" folders", disable=None, leave=False):
+    for entry in tqdm(
+        entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
+    ):
         for found in entry.folder.readable():
             prepared = prepare(found, size)
             rows.append(
@@ -64,8 +68,8 @@ def load_examples(entries: Sequence[Entry], classes: Sequence[str], size: Canvas
             )
             digests.add(digest(found))
             measures.append(prepared.measures)
-    if not rows:
-        raise DataError("none of the chosen folders holds a readable slice")
+    if missing := set(classes) - {classes[row[2]] for row in rows}:
+        raise DataError(f"the {purpose} folders hold no slices of {', '.join(sorted(missing))}")
     canvases, boxes, labels, persons, groups, positions = (
         torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
     )

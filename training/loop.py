@@ -1,13 +1,12 @@
 """The training loop: seeded step by step, so that a resumed run ends with the same weights."""
 
 import ctypes
-import hashlib
 import io
 import logging
 import math
 import platform
 import time
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -30,25 +29,56 @@ _WARM_UP_SHARE = 0.05
 _VALIDATIONS = 5
 
 
+@dataclass(frozen=True)
+class SavedState:
+    """Where an unfinished run is kept. `run` names its data and settings."""
+
+    path: Path
+    run: str
+
+    def save(self, step: int, network: Network, optimiser: torch.optim.Optimizer) -> None:
+        buffer = io.BytesIO()
+        states = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
+        torch.save({"run": self.run, "step": step, **states}, buffer)
+        write_atomically(self.path, buffer.getvalue())
+
+    def restore(self, network: Network, optimiser: torch.optim.Optimizer) -> int:
+        """The step to go on from."""
+        if not self.path.exists():
+            return 0
+        state = torch.load(self.path, "cpu", weights_only=True)
+        if state["run"] != self.run:
+            raise DataError(
+                f"{self.path} is an unfinished run with other data or settings. "
+                "Repeat that command to finish it, or choose another --output."
+            )
+        network.load_state_dict(state["network"])
+        optimiser.load_state_dict(state["optimiser"])
+        log.info("%s: resuming at step %d", network.architecture, state["step"])
+        return int(state["step"])
+
+
 def fit(
     network: Network,
     training: Examples,
     validation: Examples | None,
     recipe: Recipe,
     seed: int,
-    state_path: Path,
+    state: SavedState,
 ) -> None:
-    """Train in place, going on from `state_path` if an earlier run left it."""
+    """Train in place, going on from `state` if an earlier run left one."""
     device = best_device()
     _reuse_freed_memory()
-    run = fingerprint(network.architecture, training, recipe, seed)
+    # Older GPUs only emulate bfloat16, more slowly than they run FP32.
+    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    torch.backends.cudnn.benchmark = True
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     canvases, boxes, labels = (
         column.to(device) for column in (training.canvases, training.boxes, training.labels)
     )
     optimiser = _optimiser(network, recipe)
     batches = _batches(training, recipe, seed).to(device)
-    first = _resume(state_path, run, network, optimiser) if state_path.exists() else 0
+    first = state.restore(network, optimiser)
     rank, world = ranks.rank(), ranks.world_size()
     model = nn.parallel.DistributedDataParallel(network) if world > 1 else network
 
@@ -68,7 +98,7 @@ def fit(
         images = augment(canvases[rows], boxes[rows], recipe.augmentation, scale, rng)
         network.train()
         network.frozen.train(recipe.update_frozen_statistics)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
             loss = F.cross_entropy(
                 model(images), labels[rows], label_smoothing=recipe.label_smoothing
             )
@@ -90,7 +120,7 @@ def fit(
                 log.info("%s: %s", network.architecture, line)
             losses.clear()
         if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
-            _save(state_path, run, step + 1, network, optimiser)
+            state.save(step + 1, network, optimiser)
             saved = time.monotonic()
 
 
@@ -136,33 +166,3 @@ def _reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
-
-
-def fingerprint(architecture: str, examples: Examples, recipe: Recipe, seed: int) -> str:
-    """Changes with anything that would change the trained weights."""
-    digest = hashlib.sha256(repr((architecture, asdict(recipe), seed)).encode())
-    for column in (examples.canvases, examples.labels, examples.people):
-        digest.update(column.numpy().data)
-    return digest.hexdigest()
-
-
-def _save(
-    path: Path, run: str, step: int, network: Network, optimiser: torch.optim.Optimizer
-) -> None:
-    buffer = io.BytesIO()
-    states = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
-    torch.save({"run": run, "step": step, **states}, buffer)
-    write_atomically(path, buffer.getvalue())
-
-
-def _resume(path: Path, run: str, network: Network, optimiser: torch.optim.Optimizer) -> int:
-    state = torch.load(path, "cpu", weights_only=True)
-    if state["run"] != run:
-        raise DataError(
-            f"{path} is an unfinished run with other data or settings. "
-            "Repeat that command to finish it, or choose another --output."
-        )
-    network.load_state_dict(state["network"])
-    optimiser.load_state_dict(state["optimiser"])
-    log.info("%s: resuming at step %d", network.architecture, state["step"])
-    return int(state["step"])

@@ -1,7 +1,6 @@
 """The tables and figures of `covidnets reproduce`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from covidnets.text import markdown
 from covidnets.training.metrics import PER_CLASS, Answers, confusion, roc
 from covidnets.training.paper import BASELINE_OF, ENSEMBLES, NETWORKS, PUBLISHED, TASKS
 from covidnets.training.tables import HEADLINE, per_class_rows, percent, titles, with_interval
-from covidnets.training.train import Settings
 
 FORMAT_VERSION = 1
 Results = dict[str, dict[str, Any]]
@@ -43,15 +41,12 @@ def draw_task(answers: dict[str, Answers], classes: Sequence[str], folder: Path)
     curves.savefig(folder / "roc.png")
 
 
-def write_report(results: Results, costs: Results, settings: Settings, output: Path) -> None:
-    recipe = settings.recipe
+def write_report(results: Results, costs: Results, output: Path) -> None:
     parts = [
         "# COVID-Nets, reproduced\n",
-        f"{recipe.epochs} epochs of {recipe.optimiser} at {recipe.learning_rate:g} in batches of "
-        f"{recipe.batch_size}, seed {settings.seed}, with fold {settings.fold} held out. "
         "Figures are percentages and macro averages on the test patients; brackets give 95% "
-        "intervals from resampling people. "
-        "The paper's test patients are not known, so its split differs.\n",
+        "intervals from resampling people. The paper's test patients are not known, so its split "
+        "differs.\n",
     ]
     for task in TASKS:
         parts += [
@@ -70,7 +65,6 @@ def write_report(results: Results, costs: Results, settings: Settings, output: P
     write_atomically(output / "report.md", "\n".join(parts))
     document = {
         "format_version": FORMAT_VERSION,
-        "recipe": asdict(recipe),
         "tasks": results,
         "costs": costs,
     }
@@ -78,7 +72,11 @@ def write_report(results: Results, costs: Results, settings: Settings, output: P
 
 
 def _task(task: str, models: Results) -> list[str]:
-    parts = []
+    recipes = {
+        name: found["training"]["recipe"] for name, found in models.items() if name in NETWORKS
+    }
+    schedule = "{epochs} epochs of {optimiser} at {learning_rate:g} in batches of {batch_size}"
+    parts = ["".join(f"- {name}: {schedule.format(**each)}\n" for name, each in recipes.items())]
     for level in ("slices", "patients"):
         rows = [[level, *titles(HEADLINE)]]
         for name in (*NETWORKS, *ENSEMBLES):

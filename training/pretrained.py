@@ -10,15 +10,20 @@ from covidnets.errors import DataError
 from covidnets.training.networks import ARCHITECTURES, Network
 
 
-def parent_weights(architecture: str, folder: Path | None = None) -> dict[str, Tensor]:
-    """Read the parent's weights: `<folder>/resnet50.tv_in1k.safetensors`, say, or the hub's."""
+def local_file(architecture: str, path: Path) -> Path:
+    """`path` itself or, in a folder, `resnet50.tv_in1k.safetensors` and the like."""
+    name = Path(ARCHITECTURES[architecture].parent).name
+    return path / f"{name}.safetensors" if path.is_dir() else path
+
+
+def parent_weights(architecture: str, local: Path | None = None) -> dict[str, Tensor]:
     parent = ARCHITECTURES[architecture].parent
     try:
-        if folder is None:
+        if local is None:
             from huggingface_hub import hf_hub_download
 
             return load_file(hf_hub_download(parent, "model.safetensors"))
-        return load_file(folder / f"{Path(parent).name}.safetensors" if folder.is_dir() else folder)
+        return load_file(local_file(architecture, local))
     except (OSError, SafetensorError) as error:
         raise DataError(
             f"cannot read the ImageNet weights {parent}: {error}. "

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 from torch import distributed
+
+from covidnets.errors import UsageError
 
 
 def rank() -> int:
@@ -22,8 +25,12 @@ def process_group() -> Iterator[None]:
         yield
         return
     if torch.cuda.is_available():
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+            raise UsageError("start at most one process for each GPU")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    # The others wait while the first process splits a data set or scores a task.
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backend, timeout=timedelta(hours=4))
     try:
         yield
     finally:

@@ -15,11 +15,12 @@ from covidnets.errors import DataError
 from covidnets.files import sha256_of, write_atomically
 from covidnets.study import Floats, weigh
 from covidnets.training import ranks
-from covidnets.training.checkpoint import Checkpoint
+from covidnets.training.checkpoint import Checkpoint, load_ensemble
 from covidnets.training.dataset import classes_of
 from covidnets.training.examples import Examples, load_examples, score
 from covidnets.training.metrics import Answers, summarise
-from covidnets.training.paper import ENSEMBLES, TASKS
+from covidnets.training.networks import Network
+from covidnets.training.paper import ENSEMBLES, NETWORKS, TASKS
 from covidnets.training.paper_report import draw_task, write_report
 from covidnets.training.split_file import Entry
 from covidnets.training.train import Settings, train_networks
@@ -28,18 +29,33 @@ from covidnets.training.train import Settings, train_networks
 def reproduce(
     entries: Sequence[Entry], tasks: Sequence[str], settings: Settings, output: Path
 ) -> None:
-    """Train and score what `output` does not yet hold, rewriting the report after each task."""
-    results: dict[str, Any] = {}
-    costs: dict[str, Any] = {}
+    """Train what `output` does not yet hold. After each task, report on all that it holds."""
     for task in tasks:
         classes = classes_of([entry.folder for entry in entries], TASKS[task])
-        test = load_examples([entry for entry in entries if entry.test], classes, settings.canvas)
-        paths, _ = train_networks(entries, classes, settings, output / task)
+        train_networks(entries, classes, settings, output / task)
         with ranks.first_rank_only() as first:
             if first:
-                results[task] = _score_task(paths, test, classes)
-                costs |= {path.stem: _cost(path, test) for path in paths if path.stem not in costs}
-                write_report(results, costs, settings, output)
+                _report(entries, output)
+
+
+def _report(entries: Sequence[Entry], output: Path) -> None:
+    results: dict[str, Any] = {}
+    costs: dict[str, Any] = {}
+    for task in TASKS:
+        paths = [
+            path for name in NETWORKS if (path := output / task / f"{name}.safetensors").exists()
+        ]
+        if not paths:
+            continue
+        checkpoints = load_ensemble(paths)
+        classes, canvas = checkpoints[0].classes, checkpoints[0].canvas
+        test = load_examples([entry for entry in entries if entry.test], classes, canvas, "test")
+        results[task] = _score_task(paths, test, classes)
+        for path, checkpoint in zip(paths, checkpoints, strict=True):
+            results[task][path.stem]["training"] = checkpoint.training
+            if path.stem not in costs:
+                costs[path.stem] = _cost(checkpoint.network, test)
+    write_report(results, costs, output)
 
 
 def _score_task(paths: Sequence[Path], test: Examples, classes: Sequence[str]) -> dict[str, Any]:
@@ -86,8 +102,7 @@ def _by_study(slices: Answers, test: Examples, classes: Sequence[str]) -> Answer
     return Answers(first.truth, pooled.argmax(1), pooled, first.people)
 
 
-def _cost(path: Path, test: Examples) -> dict[str, Any]:
-    network = Checkpoint.load(path).network
+def _cost(network: Network, test: Examples) -> dict[str, Any]:
     seconds = []
     for _ in range(9):
         started = time.perf_counter()

@@ -22,6 +22,7 @@ _SAME_PERSON = 0.72
 
 
 def find_people(folders: Sequence[Folder]) -> list[list[Folder]]:
+    """Folders without a slice belong to nobody."""
     signatures = [
         _signatures(folder)
         for folder in tqdm(folders, "comparing", unit=" folders", disable=None, leave=False)
@@ -34,8 +35,9 @@ def find_people(folders: Sequence[Folder]) -> list[list[Folder]]:
     ]
     _, person_of = connected_components(coo_array((np.ones(len(pairs)), tuple(np.array(pairs).T))))
     people = defaultdict(list)
-    for folder, person in zip(folders, person_of, strict=True):
-        people[person].append(folder)
+    for folder, person, slices in zip(folders, person_of, signatures, strict=True):
+        if len(slices):
+            people[person].append(folder)
     return list(people.values())
 
 

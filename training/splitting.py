@@ -27,6 +27,8 @@ def make_split(
             log.info("one person, kept on one side: %s", ", ".join(each.name for each in person))
         by_class[person[0].label].append(person)
 
+    if not by_class:
+        raise DataError("none of the data set's folders holds a readable slice")
     rng = random.Random(seed)
     entries = []
     for label, people in sorted(by_class.items()):
@@ -35,7 +37,8 @@ def make_split(
         if len(people) - tested < 2:
             raise DataError(
                 f"the class {label} has {len(people)} people, too few for training, validation "
-                "and test to have one each"
+                "and test to have one each. If strangers were taken for one person, write the "
+                "split file yourself."
             )
         for index, person in enumerate(people):
             fold = None if index < tested else (index - tested) % FOLDS

@@ -1,6 +1,7 @@
 """Training an ensemble into a folder: one checkpoint per network, resumably."""
 
 import fcntl
+import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,15 +11,16 @@ from pathlib import Path
 import torch
 
 from covidnets.errors import DataError, UsageError
-from covidnets.files import remove_partial_files
+from covidnets.files import remove_partial_files, sha256_of
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.study import HEALTHY
 from covidnets.training import ranks
 from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import find_folders
+from covidnets.training.dataset import digest, find_folders
 from covidnets.training.examples import Examples, load_examples
-from covidnets.training.loop import fingerprint, fit
+from covidnets.training.loop import SavedState, fit
 from covidnets.training.networks import Network, architecture_named
-from covidnets.training.pretrained import parent_weights, transfer
+from covidnets.training.pretrained import local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
 from covidnets.training.split_file import Entry, read_split, write_split
 from covidnets.training.splitting import make_split
@@ -77,17 +79,20 @@ def train_networks(
     entries: Sequence[Entry], classes: tuple[str, ...], settings: Settings, output: Path
 ) -> tuple[list[Path], Examples]:
     """Train what is not yet in `output`. Gives the checkpoints and the validation slices."""
-    validation = load_examples(validation_entries(entries, settings.fold), classes, settings.canvas)
+    held_out = validation_entries(entries, settings.fold)
+    validation = load_examples(held_out, classes, settings.canvas, "validation")
     taught = [entry for entry in entries if not entry.test and entry.fold != settings.fold]
-    training = load_examples(taught, classes, settings.canvas)
-    if len(set(training.labels.tolist())) < len(classes):
-        raise DataError(f"outside fold {settings.fold}, some class has no training slices")
-    if shared := training.digests & validation.digests:
+    training = load_examples(taught, classes, settings.canvas, "training")
+    test = {digest(found) for entry in entries if entry.test for found in entry.folder.readable()}
+    if shared := training.digests & (validation.digests | test):
         raise DataError(
-            f"{len(shared)} validation slices are also training slices: "
+            f"{len(shared)} validation or test slices are also training slices: "
             "`covidnets split` keeps the folders of one person together"
         )
-    log.info("%d training and %d validation slices", len(training.labels), len(validation.labels))
+    counts = len(training.labels), len(validation.labels)
+    log.info("%s: %d training and %d validation slices", ", ".join(classes), *counts)
+    if HEALTHY not in classes:
+        log.info("no class is named %s, so a study's verdict will be its slices' mean", HEALTHY)
     paths = [output / f"{name}.safetensors" for name in dict.fromkeys(settings.architectures)]
     for path in paths:
         _train_one(path, classes, training, validation, settings)
@@ -102,7 +107,7 @@ def _train_one(
     settings: Settings,
 ) -> None:
     recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
-    run = fingerprint(path.stem, training, recipe, seed)
+    run = _fingerprint(path.stem, training, settings)
     if path.exists():
         if (Checkpoint.load(path).training or {}).get("run") != run:
             raise UsageError(f"{path} comes from other data or settings: choose another --output")
@@ -112,10 +117,20 @@ def _train_one(
     network = Network(path.stem, len(classes))
     if not state.exists():
         transfer(network, parent_weights(path.stem, settings.pretrained))
-    fit(network, training, validation, recipe, seed, state)
+    fit(network, training, validation, recipe, seed, SavedState(state, run))
     with ranks.first_rank_only() as first:
         if first:
             facts = {"run": run, "recipe": asdict(recipe), "seed": seed}
             Checkpoint(network, classes, settings.canvas, training.digests, facts).save(path)
             state.unlink(missing_ok=True)
             log.info("wrote %s", path)
+
+
+def _fingerprint(architecture: str, examples: Examples, settings: Settings) -> str:
+    """Changes with anything that would change the trained weights."""
+    start = settings.pretrained and sha256_of(local_file(architecture, settings.pretrained))
+    choices = architecture, asdict(settings.recipe), settings.seed, start
+    found = hashlib.sha256(repr(choices).encode())
+    for column in (examples.canvases, examples.labels, examples.people):
+        found.update(column.numpy().data)
+    return found.hexdigest()

@@ -39,6 +39,8 @@ def doctor(options: Namespace) -> int:
             rows[name] = ["yes", check()]
         except CovidNetsError as error:
             rows[name] = ["no", str(error)]
+        except ImportError as error:
+            rows[name] = ["no", f"{error}: install covidnets again"]
     print(aligned([[name, *row] for name, row in rows.items()]), end="")
     return int(any(rows[name][0] == "no" for name in needed))
 
@@ -75,6 +77,8 @@ def _model(root: Path | None) -> str:
     if version is None:
         require("export", "train")
         return f"the shipped weights will be exported to {repository.root} on first use"
+    if version.stale:
+        return f"{version.summary} is from another release, and will be rebuilt on first use"
     version.verify()
     for member in version.model.members:
         version.load_engine(member.name)
@@ -83,9 +87,10 @@ def _model(root: Path | None) -> str:
 
 def _cpu_engine() -> str:
     require("server")
+    from covidnets.engines.fused_cpu import variants
     from covidnets.server.cores import available_cores
 
-    return f"{available_cores()} cores"
+    return f"{variants()[0]} kernels on {available_cores()} cores"
 
 
 def _gpu_engine(name: str) -> str:

@@ -48,9 +48,8 @@ def _add_options(parser: ArgumentParser) -> None:
     add(
         "--timeout",
         type=positive,
-        default=60,
         metavar="SECONDS",
-        help="per request or outage (default: 60)",
+        help="per request or outage (default: 60, but 3 for a server that never answers)",
     )
     add(
         "--concurrency",

@@ -26,11 +26,11 @@ def add_commands(commands: Commands) -> None:
     add = _with_run(command(commands, train), "default", ENSEMBLES["ensemble_1"]).add_argument
     add("--classes", nargs="+", default=(), metavar="CLASS", help="default: all in the data set")
 
-    add = _with_checkpoints(command(commands, calibrate)).add_argument
+    add = _with_checkpoints(command(commands, calibrate), "+").add_argument
     add("--split", type=Path, required=True, metavar="CSV", help="the split they were trained with")
     add("--fold", type=int, default=0, help="the fold that was held out (default: 0)")
 
-    add = _with_checkpoints(command(commands, evaluate)).add_argument
+    add = _with_checkpoints(command(commands, evaluate), "*").add_argument
     add("--split", type=Path, metavar="CSV", help="score its test folders (default: all of DATA)")
     add("--fold", type=int, help="score this validation fold of the split instead")
     add("--perturbed", type=int, default=200, metavar="N", help="slices to perturb (default: 200)")
@@ -46,10 +46,10 @@ def _with_data(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
-def _with_checkpoints(parser: ArgumentParser) -> ArgumentParser:
-    text = "files, or a folder of them (default: the shipped pair)"
+def _with_checkpoints(parser: ArgumentParser, count: str) -> ArgumentParser:
+    text = "files, or a folder of them" + " (default: the shipped pair)" * (count == "*")
     _with_data(parser).add_argument(
-        "checkpoints", nargs="*", type=Path, metavar="CHECKPOINT", help=text
+        "checkpoints", nargs=count, type=Path, metavar="CHECKPOINT", help=text
     )
     return parser
 
@@ -141,7 +141,7 @@ def calibrate(options: Namespace) -> None:
     entries = validation_entries(
         read_split(options.split, find_folders(options.data)), options.fold
     )
-    print(calibrate(paths, load_examples(entries, first.classes, first.canvas)))
+    print(calibrate(paths, load_examples(entries, first.classes, first.canvas, "validation")))
 
 
 def evaluate(options: Namespace) -> None:

@@ -80,7 +80,11 @@ def read_dicom(data: bytes) -> Slice:
     scale = _scale(words, file, frame)
     grey = lung_window(scale.stored(words), scale.slope, scale.intercept)
     _clear_padding(grey, words, scale, file.elements)
-    return plane.show(grey, file.elements.text("SeriesInstanceUID")[:128] or None)
+    study, series = (
+        file.elements.text(keyword)[:128] or None
+        for keyword in ("StudyInstanceUID", "SeriesInstanceUID")
+    )
+    return plane.show(grey, series, study)
 
 
 def _unpack_in_memory(chunks: Iterator[bytes]) -> IO[bytes]:

@@ -35,6 +35,7 @@ class Slice:
     series: str | None = None
     position: float | None = None  # mm, growing towards the head
     colour: float = 0.0  # the share of pixels that were coloured before they turned grey
+    study: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Plane:
             names = ("a sagittal", "a coronal", "an oblique")
             raise SkippedError(f"{names[normal.index(max(normal))]} reformat, not an axial slice")
 
-    def show(self, stored: Grey, series: str | None = None) -> Slice:
-        return Slice(self._upright(stored), series, self._position(*stored.shape))
+    def show(self, stored: Grey, series: str | None = None, study: str | None = None) -> Slice:
+        return Slice(self._upright(stored), series, self._position(*stored.shape), study=study)
 
     def _position(self, rows: int, columns: int) -> float | None:
         if self.origin is None:

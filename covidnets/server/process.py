@@ -34,9 +34,12 @@ rm -rf -- "$1" /dev/shm/"${1##*/}"*
 
 
 def scratch_path() -> Path:
-    """A name for a private folder, short enough for the Unix socket that may go in it."""
+    """A name for a private folder, that suits a Unix socket and Triton's unquoted commands."""
     parent = tempfile.gettempdir()
-    return Path(parent if len(parent) < 60 else "/tmp", f"covidnets-{uuid.uuid4().hex[:16]}")
+    return Path(
+        parent if re.fullmatch(r"[\w./-]{1,60}", parent, re.ASCII) else "/tmp",
+        f"covidnets-{uuid.uuid4().hex[:16]}",
+    )
 
 
 class TritonProcess:

@@ -12,7 +12,7 @@ from threading import Event
 import psutil
 
 from covidnets.errors import EngineError
-from covidnets.repository import Version
+from covidnets.repository import REBUILD, Version
 from covidnets.server.binary import Triton
 from covidnets.server.process import TritonProcess, is_alive
 
@@ -89,7 +89,9 @@ class Supervisor:
                 checked = now
             crashed = now - min(dead_since.values(), default=now) > _REAPED_WITHIN_SECONDS
             if crashed or not self.process.running:
-                raise EngineError("Triton stopped while loading the models")
+                raise EngineError(
+                    f"Triton stopped while loading the models. If an engine is at fault: {REBUILD}"
+                )
             if now > started + seconds:
                 raise EngineError(f"Triton did not load the models within {seconds:.0f} s")
             time.sleep(0.02)

@@ -136,15 +136,24 @@ def test_slices_are_grouped_by_series_and_ordered_by_position(client, tmp_path):
     assert [len(study.slices) for study in prediction.studies] == [4, 1]
 
 
-def test_folders_share_a_study_unless_they_cover_the_same_stretch(client, tmp_path):
-    for name, first in (("a", 0), ("b", 10), ("c", 1)):
+def test_folders_share_a_study_unless_they_repeat_positions_or_differ_in_study(client, tmp_path):
+    for name, first, study in (("a", 0, "1.1"), ("b", 1, "1.1"), ("c", 0, "1.1"), ("d", 9, "1.2")):
         (tmp_path / name).mkdir()
         for position in (first, first + 2):
-            dataset = scans.ct_dataset(scans.chest(), position, "everybody")
+            dataset = scans.ct_dataset(scans.chest(), position, "everybody", StudyInstanceUID=study)
             (tmp_path / name / str(position)).write_bytes(scans.dicom_bytes(dataset))
-    for names, sizes in (("ab", [4]), ("ac", [2, 2])):
+    for names, sizes in (("ab", [4]), ("ac", [2, 2]), ("ad", [2, 2])):
         studies = client.predict([tmp_path / name for name in names]).studies
-        assert [len(study.slices) for study in studies] == sizes
+        assert list({study.id: len(study.slices) for study in studies}.values()) == sizes
+
+
+@pytest.mark.parametrize("cut", [1, 5])
+def test_a_study_owns_up_to_its_damaged_files(client, tmp_path, cut):
+    for path in scans.write_series(tmp_path, count=8)[:cut]:
+        path.write_bytes(path.read_bytes()[:9000])
+    (study,) = client.predict(tmp_path).studies
+    assert study.unreadable_files == cut
+    assert ("too many of its files could not be read" in study.uncertain_because) == (cut == 5)
 
 
 def test_a_study_gets_one_verdict_however_it_is_packed(client, tmp_path):

@@ -1,4 +1,5 @@
 import resource
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from covidnets.errors import UsageError
 from covidnets.export import configs, engines
 from covidnets.protocol import MAX_BATCH
-from covidnets.repository import Repository, Version
+from covidnets.repository import Repository, Version, software_digest
 from covidnets.server.first_use import version_to_serve
 from tests.models import CANVAS, export, write_checkpoints
 from tests.servers import COVIDNETS, run, wait_until
@@ -83,6 +84,25 @@ def test_exporting_mends_a_repository_whose_manifest_is_damaged(repository):
 
 def test_first_use_keeps_a_users_own_weights(repository):
     assert version_to_serve(Repository(repository)).model.canvas == (CANVAS.height, CANVAS.width)
+
+
+def test_a_version_from_another_release_is_rebuilt_from_its_own_weights(repository):
+    manifest = repository / "current/release.json"
+    manifest.write_text(manifest.read_text().replace(software_digest(), "earlier"))
+    before, after = Repository(repository).current(), version_to_serve(Repository(repository))
+    assert (after.model.version, after.stale, after.model.members) == (
+        2,
+        False,
+        before.model.members,
+    )
+    with pytest.raises(UsageError, match="another release"):
+        Repository(repository).roll_back()
+
+
+def test_a_version_or_a_copy_without_links_is_not_taken_for_an_empty_repository(repository):
+    for root in (repository / "current", shutil.copytree(repository, repository.with_name("copy"))):
+        with pytest.raises(UsageError):
+            Repository(root)
 
 
 def test_checkpoints_must_share_a_task_and_differ(checkpoints, tmp_path):

@@ -9,6 +9,7 @@ from covidnets.training.dataset import classes_of, find_folders
 from covidnets.training.same_person import find_people
 from covidnets.training.split_file import read_split, write_split
 from covidnets.training.splitting import make_split
+from tests import scans
 
 
 def test_the_download_is_read_with_its_traps(data):
@@ -22,6 +23,26 @@ def test_slices_without_patient_folders_are_refused(data, tmp_path):
         shutil.copytree(data / "New_Data_CoV2" / label / "Patient", tmp_path / label)
     with pytest.raises(DataError, match="outside any patient folder"):
         find_folders(tmp_path)
+
+
+def test_sides_of_a_split_are_not_taken_for_classes(tmp_path):
+    for side in ("train", "Test"):
+        (tmp_path / side / "covid/patient").mkdir(parents=True)
+    with pytest.raises(DataError, match="side of a split"):
+        find_folders(tmp_path)
+
+
+def test_scanner_slices_without_lung_and_empty_folders_are_left_out(tmp_path):
+    scans.write_series(tmp_path / "Control/one", count=2)
+    belly = scans.ct_dataset(np.zeros((512, 512), np.int16), -50, "one")
+    (tmp_path / "Control/one/belly.dcm").write_bytes(scans.dicom_bytes(belly))
+    (tmp_path / "COVID-19/empty").mkdir(parents=True)
+    folders = find_folders(tmp_path)
+    assert [(each.label, len(list(each.readable()))) for each in folders] == [
+        ("covid", 0),
+        ("healthy", 2),
+    ]
+    assert find_people(folders) == [folders[1:]]
 
 
 def test_a_person_in_another_window_and_size_stays_on_one_side(data, tmp_path):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path)
     entries = [
         each for each in read_split(data / "split.csv", find_folders(data)) if each.fold == 0
     ]
-    examples = load_examples(entries, ("covid", "healthy", "other"), CanvasSize(32, 32))
+    examples = load_examples(entries, ("covid", "healthy", "other"), CanvasSize(32, 32), "training")
     examples = replace(
         examples, canvases=examples.canvases // 8 + 100 * examples.labels.byte().view(-1, 1, 1)
     )
@@ -74,7 +75,7 @@ def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path)
     torch.manual_seed(0)
     network = Network("covid_densenet", 3)
     before = {key: value.clone() for key, value in network.frozen.state_dict().items()}
-    loop.fit(network, examples, examples, recipe, 0, tmp_path / "state")
+    loop.fit(network, examples, examples, recipe, 0, loop.SavedState(tmp_path / "state", ""))
     assert score(network, examples.canvases)[0].argmax(1).tolist() == examples.labels.tolist()
     changed = {
         key.split(".")[-1]
@@ -171,8 +172,7 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
         "-m",
         "torch.distributed.run",
         *launch,
-        "-m",
-        "covidnets",
+        Path(__file__).with_name("each_rank.py"),
         *train,
         f"--output={tmp_path}",
     ]
@@ -180,12 +180,14 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("epoch 2/2") == len(list(tmp_path.glob("*.calibration"))) == 1
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    assert torch.equal(first["weights"], second["weights"])
+    assert first["batch sizes"] == second["batch sizes"] == [2] * 6
     together, alone = (
         load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
     )
     steps = "trunk.norm5.num_batches_tracked"
     assert together[steps] == alone[steps] == 6
-    assert not torch.equal(together["classifier.weight"], alone["classifier.weight"])
 
 
 def test_reproduce_writes_the_papers_tables_and_resumes(options, tmp_path, capsys):
@@ -201,13 +203,14 @@ def test_reproduce_writes_the_papers_tables_and_resumes(options, tmp_path, capsy
     assert "| resnet50 | not run" in (tmp_path / "report.md").read_text()
     assert main(command) == 0
     assert "covid_resnet.safetensors is already trained" in capsys.readouterr().err
+    assert main([*command[:-1], "covid-vs-other", "--networks", "covid_densenet"]) == 0
     results = json.loads((tmp_path / "results.json").read_text())["tasks"]["covid-vs-healthy"]
     assert [(each["slices"]["count"], each["patients"]["count"]) for each in results.values()] == [
         (4, 2)
     ] * 6
     report = (tmp_path / "report.md").read_text()
     assert (report.count("Not run."), report.count("the paper's claim"), "93.96" in report) == (
-        3,
+        2,
         2,
         True,
     )

@@ -59,7 +59,7 @@ class Preprocess(Step):
         record = SliceRecord("ok", self.model.id)
         try:
             found = read_slice(file)
-            record.series, record.position = found.series, found.position
+            record.study, record.series, record.position = found.study, found.series, found.position
             prepared = prepare(found, self.size)
             screen(prepared.measures, self.limits)
             record.crop, record.box = astuple(prepared.crop), astuple(prepared.box)

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from covidnets.errors import BadInputError
-from covidnets.protocol import MAX_STUDY_SLICES, UNCERTAIN, ModelInfo, SliceRecord
+from covidnets.protocol import MAX_STUDY_SLICES, UNCERTAIN, UNKNOWN_MODEL, ModelInfo, SliceRecord
 from covidnets.repository import Repository
 from covidnets.server.steps.base import Counter, Request, Step, Tensors, required_input, text_rows
 from covidnets.study import StudyRule, decide
@@ -27,7 +27,7 @@ class Study(Step):
             records = [msgspec.json.decode(text, type=SliceRecord) for text in texts]
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise BadInputError("RECORDS must be RECORD outputs of the covidnets model") from None
-        makers = {record.model for record in records}
+        makers = {record.model for record in records if record.status == "ok"} or {self.model.id}
         if len(makers) > 1:
             raise BadInputError(
                 "the records come from different models: send the older slices again"
@@ -47,5 +47,5 @@ class Study(Step):
                 if version.model.id == model_id:
                     self.rules[model_id] = version.model, version.calibration().rule
         if model_id not in self.rules:
-            raise BadInputError("this server does not hold the model that made the records")
+            raise BadInputError(UNKNOWN_MODEL)
         return self.rules[model_id]

@@ -1,0 +1,20 @@
+"""The command line, keeping what each of torchrun's processes saw and learnt."""
+
+import sys
+
+import torch
+
+from covidnets.cli import main
+from covidnets.training import loop, ranks, train
+
+
+def fit(network, *arguments):
+    sizes = []
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    loop.fit(network, *arguments)
+    seen = {"weights": network.classifier.weight.detach(), "batch sizes": sizes}
+    torch.save(seen, arguments[-1].path.with_name(f"rank{ranks.rank()}.pt"))
+
+
+train.fit = fit
+sys.exit(main())
