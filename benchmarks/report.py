@@ -79,7 +79,8 @@ def draw(results, path):
     axes.set(
         xlabel="slices per second", ylabel="latency, ms", yscale="log", xlim=0, title="The ensemble"
     )
-    axes.legend(fontsize="small")
+    if axes.lines:
+        axes.legend(fontsize="small")
     figure.savefig(path)
 
 

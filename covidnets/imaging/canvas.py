@@ -38,5 +38,7 @@ def fit(grey: Grey, size: CanvasSize) -> tuple[Grey, Box]:
     height, width = (max(1, round(side * scale)) for side in grey.shape)
     box = Box((size.height - height) // 2, (size.width - width) // 2, height, width)
     canvas = np.full((size.height, size.width), PADDING, np.uint8)
-    canvas[box.region] = Image.fromarray(grey).resize((width, height), Image.Resampling.BILINEAR)
+    # Pillow would copy a crop byte by byte, which takes as long as resizing it.
+    picture = Image.fromarray(np.ascontiguousarray(grey))
+    canvas[box.region] = picture.resize((width, height), Image.Resampling.BILINEAR)
     return canvas, box
