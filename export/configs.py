@@ -36,7 +36,7 @@ def network_config(name: str, engine: str, graph: onnx.GraphProto, native_plan: 
     config.name = name
     if engine != "fused-cpu":
         config.instance_group[0].kind = model_config_pb2.ModelInstanceGroup.KIND_GPU
-        config.dynamic_batching.ClearField("preferred_batch_size")
+        config.dynamic_batching.SetInParent()
     if native_plan:
         from covidnets.export.tensorrt import plan_config
 

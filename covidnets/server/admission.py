@@ -17,6 +17,8 @@ from covidnets.errors import OverloadedError
 
 # Names the file through which the two steps' processes talk. Without it, all is admitted.
 FILE_VARIABLE = "COVIDNETS_ADMISSION_FILE"
+# The slices that each preprocessor may have on their way: a few seconds' work for two cores.
+BACKLOG = 128
 # Cancelled requests never reach the last step, so silence alone must not block for ever.
 _SILENCE_NS = 5 * 10**9
 
@@ -27,7 +29,7 @@ def create_file(path: Path) -> dict[str, str]:
 
 
 class Admission:
-    def __init__(self, limit: int = 1) -> None:
+    def __init__(self, limit: int = BACKLOG) -> None:
         self._limit = limit
         self._waiting: deque[tuple[int, int]] = deque()
         self._finished: memoryview | None = None

@@ -21,8 +21,6 @@ class Shares:
     preprocessors: int
     instances: int
     threads: int
-    # The slices that each preprocessor may have waiting for the networks: a few seconds' work.
-    backlog: int
 
 
 def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -41,8 +39,8 @@ def share_cores(model: ModelInfo, cores: int | None = None) -> Shares:
     cores = cores or available_cores()
     if model.engine != "fused-cpu":
         # On a GPU, decoding is the limit.
-        return Shares(max(1, cores - _GPU_RESERVE), 1, 1, backlog=1024)
+        return Shares(max(1, cores - _GPU_RESERVE), 1, 1)
     preprocessors = cores // _CORES_PER_PREPROCESSOR
     each = max(1, (cores - preprocessors) // len(model.members))
     instances = max(1, each // _USEFUL_THREADS)
-    return Shares(max(1, preprocessors), instances, each // instances, backlog=128)
+    return Shares(max(1, preprocessors), instances, each // instances)

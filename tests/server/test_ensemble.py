@@ -81,6 +81,12 @@ def test_a_lone_refusal_is_an_invalid_argument(server, file, reason):
         server.classify(file)
 
 
+def test_no_step_has_a_queue_policy_since_they_stall_triton(exported):
+    configs = [path.read_text() for path in exported.glob("current/*/config.pbtxt")]
+    assert len(configs) == 7
+    assert not any("queue_policy" in config for config in configs)
+
+
 def test_every_answer_names_its_model(server, exported):
     answer = server.classify(picture(0))
     model = json.loads(answer.as_numpy("MODEL").item())

@@ -15,7 +15,6 @@ from covidnets.imaging.reading import read_slice
 from covidnets.imaging.screen import screen
 from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord
 from covidnets.server.admission import Admission
-from covidnets.server.cores import share_cores
 from covidnets.server.steps.base import (
     Counter,
     Request,
@@ -31,7 +30,7 @@ from covidnets.server.steps.base import (
 class Preprocess(Step):
     def start(self, arguments: dict[str, str]) -> None:
         self.size = CanvasSize(*self.model.canvas)
-        self.admission = Admission(share_cores(self.model).backlog)
+        self.admission = Admission()
         self.limits = self.version.calibration().screen
         self.refusals = Counter(
             "covidnets_refusals_total", "Slices turned away", "reason", self.model.version
