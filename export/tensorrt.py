@@ -80,7 +80,6 @@ def plan_config(config: Any) -> None:
     """Turn a network's ModelConfig for the Python backend into one for `tensorrt_plan`."""
     config.platform, config.backend = "tensorrt_plan", "tensorrt"
     config.default_model_filename = "model.plan"
-    # The profile covers every batch size, so the batcher should take whatever is waiting.
     # TensorRT loads kernels on first use. Warming up does that before the model reports ready.
     warmup = config.model_warmup.add(name="load kernels", batch_size=1)
     for tensor in config.input:
