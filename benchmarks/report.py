@@ -55,7 +55,7 @@ def figures(results):
 
 
 def draw(results, path):
-    figure = Figure((7, 4.5), layout="constrained")
+    figure = Figure((7, 5.5), layout="constrained")
     axes = figure.subplots()
     served = [each for each in results if "stages" in each]
     for quantile, style in (("p50", "o-"), ("p99", ".:")) if served else ():
@@ -80,7 +80,7 @@ def draw(results, path):
         xlabel="slices per second", ylabel="latency, ms", yscale="log", xlim=0, title="The ensemble"
     )
     if axes.lines:
-        axes.legend(fontsize="small")
+        figure.legend(fontsize="small", loc="outside lower center", ncols=2)
     figure.savefig(path)
 
 
