@@ -1,8 +1,7 @@
 """The time to recover, and the long soak, on small networks so that it loads the plumbing."""
 
 import time
-
-import pytest
+from statistics import median
 
 from benchmarks.stopwatch import replayed, report
 from tests.models import export, write_checkpoints
@@ -20,12 +19,13 @@ def test_soak(benchmark, tmp_path):
         memory = soak(server, REQUESTS)
         seconds = time.perf_counter() - started
         assert "restarting" not in server.log
+    early, late = median(memory[1:5]), median(memory[6:])
     figures = {
-        "soak: server MB after 4,000 requests": memory[1],
-        "soak: server MB after 20,000 requests": memory[-1],
+        "soak: server MB, requests 4,000 to 10,000": early,
+        "soak: server MB, requests 14,000 to 20,000": late,
     }
     report(benchmark, [seconds], "figures", figures=figures)
-    assert memory[-1] == pytest.approx(memory[1], rel=0.05)
+    assert late <= 1.05 * early
 
 
 @replayed

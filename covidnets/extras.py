@@ -17,6 +17,6 @@ def require(*extras: str) -> None:
     missing = [extra for extra in extras if not all(map(find_spec, _MODULES[extra]))]
     if missing:
         raise UsageError(
-            f"this needs more than the client. In your covidnets checkout, run: "
-            f"pip install '.[{','.join(missing)}]'  (or '.[all]' for all that a CPU machine needs)"
+            f"the {' and '.join(missing)} extra is missing. "
+            "In a covidnets checkout, run: pip install '.[all]'"
         )

@@ -59,5 +59,5 @@ def test_every_make_target_sets_up_first_and_keeps_paths_out_of_the_shell(target
 
 def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: name != "torch")
-    with pytest.raises(UsageError, match=r"pip install '\.\[train\]'"):
+    with pytest.raises(UsageError, match=r"the train extra .* pip install '\.\[all\]'"):
         extras.require("export", "train")

@@ -61,7 +61,9 @@ class Triton:
             for name, folders in paths.items()
         }
         # The cores are already divided between the steps, so no library may start its own pool.
-        return os.environ | extended | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        pools = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # With an arena for each of Triton's threads, each would keep its own peak of freed memory.
+        return {"MALLOC_ARENA_MAX": "2"} | os.environ | extended | pools
 
 
 def installed_triton() -> Triton | None:
