@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from covidnets.server.binary import find_triton
 from covidnets.server.cores import available_cores
 from covidnets.server.endpoints import Endpoints
+from covidnets.server.process import scratch_path
 from tests.servers import free_ports, http, wait_until
 
 TENSORS = {"IMAGE": ("STRING", [1]), "RGB": ("FP32", [3, 253, 349])}
@@ -61,6 +62,8 @@ def conventional_server(folder, networks):
         f"--backend-directory={triton.backends(folder)}",
     ]
     command += ["--disable-auto-complete-config", "--log-info=false", "--exit-timeout-secs=1"]
+    prefix = scratch_path().name
+    command.append(f"--backend-config=python,shm-region-prefix-name={prefix}")
     environment = triton.environment() | {"PYTHONPATH": str(Path(__file__).parents[2])}
     with subprocess.Popen(
         [*command, *Endpoints("127.0.0.1", *ports).options()], env=environment
@@ -71,3 +74,6 @@ def conventional_server(folder, networks):
             yield SimpleNamespace(url=f"127.0.0.1:{ports[0]}", http_port=ports[1])
         finally:
             process.terminate()
+            process.wait()
+            for region in Path("/dev/shm").glob(f"{prefix}*"):
+                region.unlink()
