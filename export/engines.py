@@ -1,4 +1,4 @@
-"""The engines that export can build, best first."""
+"""The engines that export can build."""
 
 from importlib import import_module
 from pathlib import Path
@@ -8,10 +8,8 @@ import onnx
 
 from covidnets import engines
 from covidnets.errors import EngineError, ExportError, UsageError
-from covidnets.export import gate
+from covidnets.export import ENGINES, gate
 from covidnets.server.cores import available_cores
-
-ENGINES = ("tensorrt", "fused-gpu", "fused-cpu")
 
 
 def unavailable(engine: str) -> str | None:

@@ -8,7 +8,7 @@ import pytest
 from covidnets import Client
 from covidnets.repository import Repository
 from covidnets.training.checkpoint import load_ensemble
-from covidnets.training.dataset import digest, find_folders
+from covidnets.training.dataset import find_folders
 from covidnets.training.split_file import read_split
 from covidnets.weights import SHIPPED
 from tests.models import pytorch_probabilities
@@ -51,6 +51,6 @@ def test_the_weights_know_their_training_slices_and_none_is_held_out(real_data):
     )
     checkpoints = load_ensemble(SHIPPED)
     for entry in entries:
-        first = digest(next(entry.folder.readable()))
+        first = next(entry.folder.readable()).digest
         for checkpoint in checkpoints:
             assert (first in checkpoint.training_slices) == (not entry.test and entry.fold != 0)

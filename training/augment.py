@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from covidnets.imaging.canvas import PADDING
+from covidnets.training.draws import Draws
 
 _BLUR_RADIUS = 3
 
@@ -20,6 +21,7 @@ class Augmentation:
     zoom: tuple[float, float] = (0.9, 1.1)
     shift: float = 0.03
     stretch: float = 0
+    warp: float = 0
     # Cutting into each edge hides the crop's shape, which differs between screenshot tools.
     trim: float = 0
     black_level: tuple[float, float] = (0, 0)
@@ -28,58 +30,62 @@ class Augmentation:
     blur: float = 0
     sharpen: float = 0
     noise: float = 0
+    local_contrast: float = 0
 
 
 def augment(
-    canvases: Tensor, boxes: Tensor, settings: Augmentation, scale: float, rng: torch.Generator
+    canvases: Tensor, boxes: Tensor, settings: Augmentation, scale: float, draws: Draws
 ) -> Tensor:
-    """Vary uint8 canvases, whose slices lie in `boxes`, and resize them by `scale`."""
-
-    def uniform(low: float, high: float) -> Tensor:
-        draws = torch.rand(len(canvases), 1, 1, 1, generator=rng, device=canvases.device)
-        return low + (high - low) * draws
-
-    def sometimes(high: float) -> Tensor:
-        return uniform(-high, high).clamp(min=0)
-
-    images: Tensor = canvases.unsqueeze(1).float()
-    inside = _box_masks(images, boxes, [sometimes(settings.trim) for _ in range(4)])
-
-    # Another dose: noise comes before the reconstruction kernel, which gives it its grain.
-    grain = torch.randn(images.shape, generator=rng, device=images.device)
-    images = images + _blur(grain, uniform(0, 0.8)) * sometimes(settings.noise)
-    # Another kernel: -1 is the blurred image, and positive amounts are unsharp masking.
-    amount = torch.where(uniform(0, 1) < 0.5, -1, sometimes(settings.sharpen))
-    images = images + amount * (images - _blur(images, uniform(0, settings.blur)))
-    # Another window.
-    black, white = uniform(*settings.black_level), uniform(*settings.white_level)
-    gamma = settings.gamma ** uniform(-1, 1)
-    images = 255 * ((images - black) / (white - black)).clamp(0, 1) ** gamma
-
-    # Another patient position and crop.
-    height, width = images.shape[2:]
-    angle = uniform(-1, 1) * math.radians(settings.degrees)
-    zoom, stretch = uniform(*settings.zoom), (1 + settings.stretch) ** uniform(-1, 1)
-    across, down = torch.where(uniform(0, 1) < 0.5, -1, 1) * stretch / zoom, 1 / (stretch * zoom)
-    shift_x, shift_y = (2 * uniform(-settings.shift, settings.shift) for _ in range(2))
-    rows = [
-        *(angle.cos() * across, -angle.sin() * down * height / width, shift_x),
-        *(angle.sin() * across * width / height, angle.cos() * down, shift_y),
-    ]
-    grid = F.affine_grid(torch.cat(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
-    images = F.grid_sample((images - PADDING) * inside, grid, "bicubic", align_corners=False)
+    """Vary canvases, whose slices lie in `boxes`, and resize them by `scale`."""
+    images = canvases.unsqueeze(1).float()
+    y, x = box_coordinates(images, boxes)
+    top, bottom, left, right = (draws.sometimes(settings.trim) for _ in range(4))
+    inside = (y >= top) & (y < 1 - bottom) & (x >= left) & (x < 1 - right)
+    images = _moved((rescanned(images, settings, draws) - PADDING) * inside, settings, draws)
     if scale != 1:
         images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
     return torch.clamp(images + PADDING, 0, 255).squeeze(1)
 
 
-def _box_masks(images: Tensor, boxes: Tensor, trims: list[Tensor]) -> Tensor:
+def box_coordinates(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's and each column's place in its slice, from 0 at one edge to 1 at the other."""
     top, left, height, width = boxes.T.reshape(4, -1, 1, 1, 1)
     y = (torch.arange(images.shape[2], device=images.device).view(-1, 1) - top) / height
     x = (torch.arange(images.shape[3], device=images.device) - left) / width
-    return torch.logical_and(
-        (y >= trims[0]) & (y < 1 - trims[1]), (x >= trims[2]) & (x < 1 - trims[3])
-    )
+    return y, x
+
+
+def rescanned(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
+    """The same anatomy with another dose, reconstruction kernel, slice thickness and window."""
+    # Noise comes before the kernel, which gives it part of its grain.
+    grain = _blur(draws.noise(images.shape[2:]), draws.uniform(0, 1))
+    images = images + grain / grain.std((2, 3), keepdim=True) * draws.sometimes(settings.noise)
+    # -1 is the blurred image, and positive amounts are unsharp masking.
+    amount = torch.where(draws.chance(0.4), -1, draws.sometimes(settings.sharpen))
+    images = images + amount * (images - _blur(images, draws.uniform(0, settings.blur)))
+    # Thicker slices show fainter vessels.
+    coarse = F.interpolate(images, scale_factor=0.1, mode="area")
+    around = F.interpolate(coarse, images.shape[2:], mode="bilinear")
+    images = images + settings.local_contrast * draws.uniform(-1, 1) * (images - around)
+    black, white = draws.uniform(*settings.black_level), draws.uniform(*settings.white_level)
+    gamma: Tensor = settings.gamma ** draws.uniform(-1, 1)
+    return 255 * ((images - black) / (white - black)).clamp(0, 1) ** gamma
+
+
+def _moved(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
+    """Another build, position and crop."""
+    height, width = images.shape[2:]
+    angle = draws.uniform(-1, 1) * math.radians(settings.degrees)
+    zoom, stretch = draws.uniform(*settings.zoom), (1 + settings.stretch) ** draws.uniform(-1, 1)
+    across, down = torch.where(draws.chance(0.5), -1, 1) * stretch / zoom, 1 / (stretch * zoom)
+    shift_x, shift_y = (2 * draws.uniform(-settings.shift, settings.shift) for _ in range(2))
+    rows = [
+        *(angle.cos() * across, -angle.sin() * down * height / width, shift_x),
+        *(angle.sin() * across * width / height, angle.cos() * down, shift_y),
+    ]
+    grid = F.affine_grid(torch.cat(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
+    bends = draws.noise((height, width), height // 3, 2) * 2 * draws.sometimes(settings.warp)
+    return F.grid_sample(images, grid + bends.movedim(1, -1), "bicubic", align_corners=False)
 
 
 def _blur(images: Tensor, sigma: Tensor) -> Tensor:

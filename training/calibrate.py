@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 
 from covidnets.calibration import Calibration, FeatureSpace
-from covidnets.errors import DataError, SkippedError
+from covidnets.errors import DataError
 from covidnets.files import sha256_of
-from covidnets.imaging.screen import Measures, ScreenLimits, fit_limits, screen
+from covidnets.imaging.screen import ScreenLimits, fit_limits, passes
 from covidnets.study import (
     DECIDING_SHARE,
     HEALTHY,
@@ -51,7 +51,7 @@ def calibrate(paths: Sequence[Path], validation: Examples) -> Path:
     with_lung = [each for each in validation.measures if each.lung >= ScreenLimits().lung]
     usual = 2 * len(with_lung) > len(validation.measures)
     limits = fit_limits(with_lung if usual else validation.measures)
-    kept = np.array([_passes(measures, limits) for measures in validation.measures])
+    kept = np.array([passes(measures, limits) for measures in validation.measures])
     labels, people = validation.labels.numpy(), validation.people.numpy()
     scores = [score(checkpoint.network, validation.canvases) for checkpoint in checkpoints]
     probabilities = np.stack([each for each, _ in scores], 1)
@@ -168,11 +168,3 @@ def _fit_scaling(versions: Sequence[Floats], truth: NDArray[np.int64]) -> StudyR
         )
 
     return rule_of(minimize(loss, np.zeros(1 + versions[0].shape[1])).x)
-
-
-def _passes(measures: Measures, limits: ScreenLimits) -> bool:
-    try:
-        screen(measures, limits)
-    except SkippedError:
-        return False
-    return True

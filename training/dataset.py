@@ -3,16 +3,19 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from covidnets.client.sources import Source, find_sources
 from covidnets.errors import DataError, RefusedError, SkippedError
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.imaging.prepare import prepare
+from covidnets.imaging.prepare import Prepared, prepare
 from covidnets.imaging.reading import read_slice
-from covidnets.imaging.screen import ScreenLimits, screen
+from covidnets.imaging.screen import ScreenLimits, passes
 from covidnets.imaging.slices import Slice
 from covidnets.protocol import UNCERTAIN
 from covidnets.study import HEALTHY
@@ -23,6 +26,25 @@ _SPELLINGS = {"covid19": "covid", "others": "other"} | dict.fromkeys(
     ("normal", "control", "controls", "negative", "nofinding", "nofindings"), HEALTHY
 )
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_CANVAS = CanvasSize()
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A slice as the server decodes it."""
+
+    slice: Slice
+    size: CanvasSize
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        return prepare(self.slice, self.size)
+
+    @property
+    def digest(self) -> bytes:
+        """The same for a slice's pixels, however the file is named or encoded."""
+        grey = self.slice.grey
+        return hashlib.sha256(repr(grey.shape).encode() + grey.tobytes()).digest()[:16]
 
 
 @dataclass(frozen=True)
@@ -33,39 +55,58 @@ class Folder:
     name: str
     label: str
 
-    def readable(self) -> Iterator[Slice]:
-        return (found for _, _, found in read_folders([self]) if found)
+    def readable(self, size: CanvasSize = _CANVAS) -> Iterator[Decoded]:
+        return (found for _, found in _slices(find_sources([self.path]), size) if found)
 
 
-def read_folders(folders: Sequence[Folder]) -> Iterator[tuple[Folder, Source, Slice | None]]:
-    """Each slice, decoded as the server decodes it, or None if it is damaged."""
+def read_folders(folders: Sequence[Folder]) -> Iterator[tuple[Folder, Source, Decoded | None]]:
+    """All in one walk, so that reading the sources again keeps few files open."""
     by_path = {folder.path: folder for folder in folders}
-    for source in find_sources(list(by_path)):
+
+    def folder_of(source: Source) -> Folder:
         path = Path(source.path)
-        folder = next(by_path[each] for each in (path, *path.parents) if each in by_path)
+        return next(by_path[each] for each in (path, *path.parents) if each in by_path)
+
+    for folder, sources in groupby(find_sources(list(by_path)), folder_of):
+        yield from ((folder, source, found) for source, found in _slices(sources, _CANVAS))
+
+
+def _slices(sources: Iterable[Source], size: CanvasSize) -> Iterator[tuple[Source, Decoded | None]]:
+    """Each of a patient's slices that should get a label, with None for an unusable one.
+
+    A picture was chosen by somebody, but a scanner's series runs from neck to belly. What the
+    screen refuses there counts only between slices that it passes, or if it passes none at all.
+    """
+    passed: dict[str | None, list[float]] = defaultdict(list)
+    refused = []
+    empty = True
+    for source in sources:
         try:
-            found = read_slice(source.read())
-            # A picture was chosen by somebody, but a scanner's series runs from neck to belly.
-            if found.position is not None:
-                screen(prepare(found, CanvasSize()).measures, ScreenLimits())
+            found = Decoded(read_slice(source.read()), size)
         except SkippedError:
             continue
         except RefusedError as refusal:
             log.warning("cannot read %s: %s", source.path, refusal)
-            yield folder, source, None
-        else:
-            yield folder, source, found
+            yield source, None
+            continue
+        if (position := found.slice.position) is not None:
+            if not passes(found.prepared.measures, ScreenLimits()):
+                refused.append((source, found.slice.series, position))
+                continue
+            passed[found.slice.series].append(position)
+        empty = False
+        yield source, found
+    for source, series, position in refused:
+        if empty:
+            yield source, None
+        elif series in passed and min(passed[series]) < position < max(passed[series]):
+            yield source, Decoded(read_slice(source.read()), size)
 
 
 def class_name(text: str) -> str:
     name = text.strip().lower()
     plain = re.sub(r"[-_ ]", "", name)
     return _SPELLINGS.get(plain, name)
-
-
-def digest(found: Slice) -> bytes:
-    """The same for a slice's pixels, however the file is named or encoded."""
-    return hashlib.sha256(repr(found.grey.shape).encode() + found.grey.tobytes()).digest()[:16]
 
 
 def find_folders(root: Path) -> list[Folder]:

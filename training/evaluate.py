@@ -17,7 +17,7 @@ from covidnets.client.sources import Source
 from covidnets.errors import DataError
 from covidnets.imaging.reading import read_slice
 from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import digest, find_folders, read_folders
+from covidnets.training.dataset import find_folders, read_folders
 from covidnets.training.metrics import NO_ANSWER, Answers, summarise
 from covidnets.training.shortcuts import PERTURBATIONS, guess_from_size, perturbed_file
 from covidnets.training.split_file import Entry, read_split
@@ -61,8 +61,9 @@ def _list_slices(entries: Sequence[Entry], trained_on: frozenset[bytes]) -> list
     entry_of = {entry.folder: entry for entry in entries}
     slices, seen = [], []
     for folder, source, found in read_folders(list(entry_of)):
-        slices.append(Labelled(entry_of[folder], source, found.grey.shape if found else (0, 0)))
-        if found and digest(found) in trained_on:
+        shape = found.slice.grey.shape if found else (0, 0)
+        slices.append(Labelled(entry_of[folder], source, shape))
+        if found and found.digest in trained_on:
             seen.append(folder.name)
     if seen:
         raise DataError(

@@ -12,10 +12,8 @@ from tqdm import tqdm
 
 from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.imaging.prepare import prepare
 from covidnets.imaging.screen import Measures
-from covidnets.study import Floats, Slices
-from covidnets.training.dataset import digest
+from covidnets.study import HEALTHY, Floats, Slices
 from covidnets.training.networks import Network
 from covidnets.training.split_file import Entry
 
@@ -33,6 +31,11 @@ class Examples:
     positions: Tensor
     digests: frozenset[bytes]
     measures: tuple[Measures, ...]
+    classes: tuple[str, ...]
+
+    @property
+    def healthy(self) -> Tensor:
+        return torch.tensor([name == HEALTHY for name in self.classes])[self.labels]
 
     def scored(self, probabilities: Floats, novelty: Floats | None = None) -> Slices:
         """As the study rule reads them, given probabilities of shape [slices, members, classes]."""
@@ -54,19 +57,19 @@ def load_examples(
     for entry in tqdm(
         entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
     ):
-        for found in entry.folder.readable():
-            prepared = prepare(found, size)
+        for found in entry.folder.readable(size):
+            prepared, position = found.prepared, found.slice.position
             rows.append(
                 (
                     prepared.canvas,
                     astuple(prepared.box),
                     classes.index(entry.folder.label),
                     people.setdefault(entry.person, len(people)),
-                    studies.setdefault((entry.folder, found.series), len(studies)),
-                    np.nan if found.position is None else found.position,
+                    studies.setdefault((entry.folder, found.slice.series), len(studies)),
+                    np.nan if position is None else position,
                 )
             )
-            digests.add(digest(found))
+            digests.add(found.digest)
             measures.append(prepared.measures)
     if missing := set(classes) - {classes[row[2]] for row in rows}:
         raise DataError(f"the {purpose} folders hold no slices of {', '.join(sorted(missing))}")
@@ -74,7 +77,15 @@ def load_examples(
         torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
     )
     return Examples(
-        canvases, boxes, labels, persons, groups, positions, frozenset(digests), tuple(measures)
+        canvases,
+        boxes,
+        labels,
+        persons,
+        groups,
+        positions,
+        frozenset(digests),
+        tuple(measures),
+        tuple(classes),
     )
 
 

@@ -6,19 +6,20 @@ import logging
 import math
 import platform
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from tqdm import tqdm
 
-from covidnets.errors import DataError, UsageError
+from covidnets.errors import DataError
 from covidnets.files import write_atomically
+from covidnets.study import HEALTHY
 from covidnets.training import ranks
-from covidnets.training.augment import augment
 from covidnets.training.examples import Examples, best_device, score
+from covidnets.training.feed import Batch, Feed
 from covidnets.training.networks import Network
 from covidnets.training.recipes import Recipe
 
@@ -73,35 +74,26 @@ def fit(
     mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     torch.backends.cudnn.benchmark = True
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    canvases, boxes, labels = (
-        column.to(device) for column in (training.canvases, training.boxes, training.labels)
-    )
-    optimiser = _optimiser(network, recipe)
-    batches = _batches(training, recipe, seed).to(device)
+    feed, optimiser = Feed(training, recipe, seed, device), _optimiser(network, recipe)
     first = state.restore(network, optimiser)
-    rank, world = ranks.rank(), ranks.world_size()
-    model = nn.parallel.DistributedDataParallel(network) if world > 1 else network
+    rank = ranks.rank()
+    model = nn.parallel.DistributedDataParallel(network) if ranks.world_size() > 1 else network
 
-    rng = torch.Generator(device)
     saved = time.monotonic()
     losses = []
-    steps = len(batches)
+    steps, epochs = len(feed), math.ceil(recipe.epochs)
     bar = tqdm(
         range(first, steps), network.architecture, steps, initial=first, disable=bool(rank) or None
     )
     for step in bar:
-        scale = recipe.scales[step * len(recipe.scales) // steps]
         for group in optimiser.param_groups:
             group["lr"] = recipe.learning_rate * _schedule((step + 0.5) / steps)
-        rows = batches[step, rank::world]
-        rng.manual_seed((seed * steps + step) * world + rank)
-        images = augment(canvases[rows], boxes[rows], recipe.augmentation, scale, rng)
+        batch = feed.batch(step)
         network.train()
         network.frozen.train(recipe.update_frozen_statistics)
         with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            loss = F.cross_entropy(
-                model(images), labels[rows], label_smoothing=recipe.label_smoothing
-            )
+            logits = model(batch.images)
+        loss = weak_label_loss(logits.float(), batch, training.classes, recipe)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
@@ -109,12 +101,13 @@ def fit(
             continue
         losses.append(loss.detach())
 
-        epoch = (step + 1) * recipe.epochs // steps
-        if epoch > step * recipe.epochs // steps:
-            line = f"epoch {epoch}/{recipe.epochs}, loss {torch.stack(losses).mean():.3f}"
+        epoch = (step + 1) * epochs // steps
+        if epoch > step * epochs // steps:
+            done = f"{epoch * recipe.epochs / epochs:.3g}/{recipe.epochs:g}"
+            line = f"epoch {done}, loss {torch.stack(losses).mean():.3f}"
             # Validation costs a tenth of an epoch, so a run has only a few.
-            if validation and epoch * _VALIDATIONS % recipe.epochs < _VALIDATIONS:
-                answers = score(network, validation.canvases, scale)[0].argmax(1)
+            if validation and epoch * _VALIDATIONS % epochs < _VALIDATIONS:
+                answers = score(network, validation.canvases, feed.scale(step))[0].argmax(1)
                 line += f", validation accuracy {(answers == validation.labels.numpy()).mean():.1%}"
             with bar.external_write_mode():
                 log.info("%s: %s", network.architecture, line)
@@ -124,21 +117,14 @@ def fit(
             saved = time.monotonic()
 
 
-def _batches(examples: Examples, recipe: Recipe, seed: int) -> Tensor:
-    """The rows of every step of the run."""
-    rng = torch.Generator().manual_seed(seed)
-    patients = examples.people
-    count = len(patients)
-    if recipe.balance_patients:
-        weights = 1 / patients.bincount()[patients]
-        order = torch.multinomial(weights, count * recipe.epochs, True, generator=rng)
-    else:
-        order = torch.cat([torch.randperm(count, generator=rng) for _ in range(recipe.epochs)])
-    size = min(recipe.batch_size, count)
-    # Batch norm needs more than one value per channel.
-    if size < 2 * ranks.world_size():
-        raise UsageError("the batch size must give each process two slices or more")
-    return order[: len(order) // size * size].view(-1, size)
+def weak_label_loss(logits: Tensor, batch: Batch, classes: Sequence[str], recipe: Recipe) -> Tensor:
+    """Cross-entropy that partly forgives `healthy` on an ill patient's slice."""
+    logs = logits.log_softmax(1)
+    likelihood = logs.gather(1, batch.labels[:, None])[:, 0]
+    if HEALTHY in classes:
+        forgiven = (recipe.clear_share * batch.from_ill).log() + logs[:, classes.index(HEALTHY)]
+        likelihood = likelihood.logaddexp(forgiven)
+    return -likelihood.lerp(logs.mean(1), recipe.label_smoothing).mean()
 
 
 def _schedule(progress: float) -> float:

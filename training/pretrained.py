@@ -1,12 +1,15 @@
-"""ImageNet weights for a network, from the model hub or a local file."""
+"""A network's first weights: ImageNet's, or those of an earlier checkpoint."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from covidnets.errors import DataError
+from covidnets.training.checkpoint import Checkpoint
 from covidnets.training.networks import ARCHITECTURES, Network
 
 
@@ -41,3 +44,14 @@ def transfer(network: Network, parent: dict[str, Tensor]) -> None:
         if name not in offered or offered[name].shape != tensor.shape:
             raise DataError(f"the pretrained weights are not {spec.parent}: {name} does not match")
         tensor.copy_(offered[name])
+
+
+@torch.no_grad()
+def inherit(network: Network, classes: Sequence[str], earlier: Checkpoint) -> None:
+    """Copy the trunk, and the classifier's row for each class that the checkpoint knows."""
+    network.trunk.load_state_dict(earlier.network.trunk.state_dict())
+    for row, name in enumerate(classes):
+        if name in earlier.classes:
+            known = earlier.classes.index(name)
+            network.classifier.weight[row] = earlier.network.classifier.weight[known]
+            network.classifier.bias[row] = earlier.network.classifier.bias[known]

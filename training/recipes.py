@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from covidnets.training.augment import Augmentation
+from covidnets.training.painting import Painting
 
 
 @dataclass(frozen=True)
@@ -11,12 +12,17 @@ class Recipe:
     optimiser: Literal["adamw", "lamb"]
     learning_rate: float
     weight_decay: float
-    epochs: int
+    epochs: float
     batch_size: int
     augmentation: Augmentation
     label_smoothing: float = 0
     # Draw every patient equally often, however many slices they have.
     balance_patients: bool = False
+    # How much more often than another patient a healthy one is drawn, since some get painted.
+    healthy_weight: float = 1
+    painting: Painting | None = None
+    # Labels belong to patients: this share of an ill patient's slices may look healthy.
+    clear_share: float = 0
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)
@@ -25,26 +31,31 @@ class Recipe:
 RECIPES = {
     "default": Recipe(
         optimiser="adamw",
-        learning_rate=4e-4,
+        learning_rate=3e-4,
         weight_decay=0.05,
         epochs=12,
-        batch_size=16,
+        batch_size=12,
         augmentation=Augmentation(
             degrees=12,
             zoom=(0.85, 1.2),
             shift=0.04,
-            stretch=0.08,
+            stretch=0.15,
+            warp=0.025,
             trim=0.06,
             black_level=(-25, 45),
             white_level=(205, 275),
             gamma=1.25,
             blur=1.4,
-            sharpen=2,
-            noise=22,
+            sharpen=1.5,
+            noise=14,
+            local_contrast=0.2,
         ),
         label_smoothing=0.05,
         balance_patients=True,
-        scales=(0.5, 0.5, 0.625, 0.75, 1),
+        healthy_weight=2.5,
+        painting=Painting(base=0.2, apex=0.12, covid=0.22, other=0.14),
+        clear_share=0.15,
+        scales=(0.625, 0.75, 0.75, 1, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.
     "paper": Recipe(

@@ -10,8 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from tqdm import tqdm
 
-from covidnets.imaging.canvas import CanvasSize, Grey
-from covidnets.imaging.prepare import prepare
+from covidnets.imaging.canvas import Grey
 from covidnets.training.dataset import Folder
 
 _SIDE = 48
@@ -48,9 +47,7 @@ def _likeness(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
 
 
 def _signatures(folder: Folder) -> NDArray[np.float32]:
-    found = [
-        _signature(each.grey[prepare(each, CanvasSize()).crop.region]) for each in folder.readable()
-    ]
+    found = [_signature(each.slice.grey[each.prepared.crop.region]) for each in folder.readable()]
     return np.array(found[:: len(found) // _SLICES_PER_FOLDER + 1], np.float32)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +17,11 @@ from covidnets.imaging.canvas import CanvasSize
 from covidnets.study import HEALTHY
 from covidnets.training import ranks
 from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import digest, find_folders
+from covidnets.training.dataset import find_folders
 from covidnets.training.examples import Examples, load_examples
 from covidnets.training.loop import SavedState, fit
 from covidnets.training.networks import Network, architecture_named
-from covidnets.training.pretrained import local_file, parent_weights, transfer
+from covidnets.training.pretrained import inherit, local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
 from covidnets.training.split_file import Entry, read_split, write_split
 from covidnets.training.splitting import make_split
@@ -38,6 +39,8 @@ class Settings:
     seed: int = 0
     # A file or folder of ImageNet weights; None takes them from the model hub.
     pretrained: Path | None = None
+    # Checkpoints to go on from, in place of ImageNet weights.
+    start_from: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         for name in self.architectures:
@@ -47,6 +50,11 @@ class Settings:
             raise UsageError(
                 f"the canvas needs sides of {32 / min(self.recipe.scales):.0f} or more"
             )
+
+
+class Start(NamedTuple):
+    path: Path
+    checkpoint: Checkpoint
 
 
 @contextmanager
@@ -79,57 +87,90 @@ def train_networks(
     entries: Sequence[Entry], classes: tuple[str, ...], settings: Settings, output: Path
 ) -> tuple[list[Path], Examples]:
     """Train what is not yet in `output`. Gives the checkpoints and the validation slices."""
+    starts = _starts(settings)
     held_out = validation_entries(entries, settings.fold)
     validation = load_examples(held_out, classes, settings.canvas, "validation")
     taught = [entry for entry in entries if not entry.test and entry.fold != settings.fold]
     training = load_examples(taught, classes, settings.canvas, "training")
-    test = {digest(found) for entry in entries if entry.test for found in entry.folder.readable()}
+    test = {found.digest for entry in entries if entry.test for found in entry.folder.readable()}
     if shared := training.digests & (validation.digests | test):
         raise DataError(
             f"{len(shared)} validation or test slices are also training slices: "
             "`covidnets split` keeps the folders of one person together"
         )
+    for start, earlier in starts.values():
+        if shared := earlier.training_slices & (validation.digests | test):
+            raise DataError(
+                f"{start} was trained on {len(shared)} of the validation or test slices: "
+                "give the --split and --fold that it was trained with"
+            )
     counts = len(training.labels), len(validation.labels)
     log.info("%s: %d training and %d validation slices", ", ".join(classes), *counts)
     if HEALTHY not in classes:
         log.info("no class is named %s, so a study's verdict will be its slices' mean", HEALTHY)
     paths = [output / f"{name}.safetensors" for name in dict.fromkeys(settings.architectures)]
     for path in paths:
-        _train_one(path, classes, training, validation, settings)
+        _train_one(path, training, validation, settings, starts.get(path.stem))
     return paths, validation
+
+
+def _starts(settings: Settings) -> dict[str, Start]:
+    """The checkpoint that each architecture goes on from, if any are given."""
+    given = [Start(path, Checkpoint.load(path)) for path in settings.start_from]
+    names = [start.checkpoint.network.architecture for start in given]
+    for name in settings.architectures if given else ():
+        if names.count(name) != 1:
+            raise UsageError(
+                f"--start-from needs one {name} checkpoint and holds {names.count(name)}: "
+                "name other checkpoints, or other --networks"
+            )
+    return {
+        name: start
+        for name, start in zip(names, given, strict=True)
+        if name in settings.architectures
+    }
 
 
 def _train_one(
     path: Path,
-    classes: tuple[str, ...],
     training: Examples,
     validation: Examples,
     settings: Settings,
+    start: Start | None,
 ) -> None:
     recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
-    run = _fingerprint(path.stem, training, settings)
+    local = settings.pretrained and local_file(path.stem, settings.pretrained)
+    origin = sha256_of(first_weights) if (first_weights := start.path if start else local) else None
+    run = _fingerprint(path.stem, training, settings, origin)
     if path.exists():
         if (Checkpoint.load(path).training or {}).get("run") != run:
             raise UsageError(f"{path} comes from other data or settings: choose another --output")
         log.info("%s is already trained", path)
         return
     torch.manual_seed(seed)
-    network = Network(path.stem, len(classes))
-    if not state.exists():
+    network = Network(path.stem, len(training.classes))
+    facts = {"run": run, "recipe": asdict(recipe), "seed": seed}
+    seen = training.digests
+    if start:
+        inherit(network, training.classes, start.checkpoint)
+        facts["started_from"] = {"weights_sha256": origin, "training": start.checkpoint.training}
+        # So that no later evaluation counts a slice that either run has seen.
+        seen |= start.checkpoint.training_slices
+    elif not state.exists():
         transfer(network, parent_weights(path.stem, settings.pretrained))
     fit(network, training, validation, recipe, seed, SavedState(state, run))
     with ranks.first_rank_only() as first:
         if first:
-            facts = {"run": run, "recipe": asdict(recipe), "seed": seed}
-            Checkpoint(network, classes, settings.canvas, training.digests, facts).save(path)
+            Checkpoint(network, training.classes, settings.canvas, seen, facts).save(path)
             state.unlink(missing_ok=True)
             log.info("wrote %s", path)
 
 
-def _fingerprint(architecture: str, examples: Examples, settings: Settings) -> str:
+def _fingerprint(
+    architecture: str, examples: Examples, settings: Settings, origin: str | None
+) -> str:
     """Changes with anything that would change the trained weights."""
-    start = settings.pretrained and sha256_of(local_file(architecture, settings.pretrained))
-    choices = architecture, asdict(settings.recipe), settings.seed, start
+    choices = architecture, asdict(settings.recipe), settings.seed, origin
     found = hashlib.sha256(repr(choices).encode())
     for column in (examples.canvases, examples.labels, examples.people):
         found.update(column.numpy().data)

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from covidnets.commands import Commands, add_repository, command, positive
+from covidnets.export import ENGINES
 from covidnets.extras import require
 
 
@@ -19,7 +20,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument(
         "--engine",
-        choices=["tensorrt", "fused-gpu", "fused-cpu"],
+        choices=ENGINES,
         help="default: the first of these that this machine can run",
     )
     add_repository(parser)

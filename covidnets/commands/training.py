@@ -1,7 +1,8 @@
 """`covidnets split`, `train`, `calibrate`, `evaluate` and `reproduce`."""
 
+import re
 import tempfile
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +75,7 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         help=f"default: {' '.join(networks)}",
     )
     add("--recipe", choices=["default", "paper"], default=recipe, help=f"default: {recipe}")
-    add("--epochs", type=positive, metavar="N", help="default: the recipe's")
+    add("--epochs", type=_epochs, metavar="N", help="whole or not (default: the recipe's)")
     add("--batch-size", type=positive, metavar="N", help="default: the recipe's")
     add(
         "--canvas",
@@ -84,14 +85,29 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         metavar=("HEIGHT", "WIDTH"),
         help="default: 253 349",
     )
+    add("--seed", type=int, default=0, help="default: 0")
+    add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--pretrained",
         type=Path,
         metavar="PATH",
         help="local ImageNet weights (default: the model hub)",
     )
-    add("--seed", type=int, default=0, help="default: 0")
+    add(
+        "--start-from",
+        type=Path,
+        nargs="*",
+        metavar="CHECKPOINT",
+        help="fine-tune these files or this folder; with none, the shipped pair",
+    )
     return parser
+
+
+def _epochs(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise ArgumentTypeError(f"{text!r} is not a number above 0")
+    # A run is known by its settings as text, so 12 and 12.0 must read alike.
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def split(options: Namespace) -> None:
@@ -194,6 +210,7 @@ def _settings(options: Namespace) -> "Settings":
     from covidnets.imaging.canvas import CanvasSize
     from covidnets.training.recipes import RECIPES
     from covidnets.training.train import Settings
+    from covidnets.weights import checkpoints_in
 
     recipe = RECIPES[options.recipe]
     recipe = replace(
@@ -202,8 +219,9 @@ def _settings(options: Namespace) -> "Settings":
         batch_size=options.batch_size or recipe.batch_size,
     )
     canvas = CanvasSize(*options.canvas)
+    starts = () if options.start_from is None else checkpoints_in(options.start_from)
     return Settings(
-        recipe, options.networks, canvas, options.fold, options.seed, options.pretrained
+        recipe, options.networks, canvas, options.fold, options.seed, options.pretrained, starts
     )
 
 

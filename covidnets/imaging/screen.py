@@ -99,6 +99,14 @@ def screen(measures: Measures, limits: ScreenLimits) -> None:
         raise SkippedError("does not look like an axial chest CT slice in a lung window")
 
 
+def passes(measures: Measures, limits: ScreenLimits) -> bool:
+    try:
+        screen(measures, limits)
+    except SkippedError:
+        return False
+    return True
+
+
 def fit_limits(measures: Sequence[Measures]) -> ScreenLimits:
     """Widen the default limits until at most 1% of these slices are turned away.
 

@@ -1,11 +1,12 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from covidnets.errors import DataError
-from covidnets.training.dataset import classes_of, find_folders
+from covidnets.training.dataset import classes_of, find_folders, read_folders
 from covidnets.training.same_person import find_people
 from covidnets.training.split_file import read_split, write_split
 from covidnets.training.splitting import make_split
@@ -43,6 +44,25 @@ def test_scanner_slices_without_lung_and_empty_folders_are_left_out(tmp_path):
         ("healthy", 2),
     ]
     assert find_people(folders) == [folders[1:]]
+
+
+def test_refused_scanner_slices_count_within_the_lungs_and_where_none_passes(tmp_path):
+    scans.write_series(tmp_path / "covid/one", count=2, step=10)
+    (tmp_path / "healthy/two").mkdir(parents=True)
+    for name, position in (
+        ("covid/one/inside", 5),
+        ("covid/one/below", -5),
+        ("healthy/two/all", 0),
+    ):
+        solid = scans.ct_dataset(np.zeros((512, 512), np.int16), position, "one")
+        (tmp_path / f"{name}.dcm").write_bytes(scans.dicom_bytes(solid))
+    counted = read_folders(find_folders(tmp_path))
+    assert [(Path(source.path).stem, bool(found)) for _, source, found in counted] == [
+        ("IM0001", True),
+        ("IM0002", True),
+        ("inside", True),
+        ("all", False),
+    ]
 
 
 def test_a_person_in_another_window_and_size_stays_on_one_side(data, tmp_path):

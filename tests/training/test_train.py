@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from covidnets.cli import main
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.training import loop
-from covidnets.training.augment import Augmentation, augment
+from covidnets.training.augment import Augmentation
+from covidnets.training.checkpoint import Checkpoint
 from covidnets.training.dataset import find_folders
 from covidnets.training.examples import load_examples, score
 from covidnets.training.networks import Network
@@ -49,17 +50,6 @@ def trained(train, tmp_path_factory):
     return output
 
 
-def test_augmentation_that_changes_nothing_only_mirrors():
-    canvases = torch.randint(0, 256, (8, 20, 30), dtype=torch.uint8)
-    still = Augmentation(degrees=0, zoom=(1, 1), shift=0)
-    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), still, 1, torch.Generator())
-    same, mirrored = (
-        (images - each).abs().amax((1, 2)) < 0.1 for each in (canvases, canvases.flip(2))
-    )
-    assert (same ^ mirrored).all()
-    assert 0 < same.sum() < 8
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path):
     entries = [
@@ -70,7 +60,12 @@ def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path)
         examples, canvases=examples.canvases // 8 + 100 * examples.labels.byte().view(-1, 1, 1)
     )
     recipe = replace(
-        RECIPES[name], epochs=30, learning_rate=3e-3, scales=(1,), augmentation=Augmentation()
+        RECIPES[name],
+        epochs=30,
+        learning_rate=3e-3,
+        scales=(1,),
+        augmentation=Augmentation(),
+        painting=None,
     )
     torch.manual_seed(0)
     network = Network("covid_densenet", 3)
@@ -120,6 +115,38 @@ def test_a_finished_run_is_never_overwritten_nor_raced(train, trained, capsys):
     said = capsys.readouterr().err
     assert "other data or settings" in said
     assert "another run" in said
+
+
+def test_fine_tuning_keeps_what_the_checkpoint_learnt_and_saw(data, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("covidnets.training.train.fit", lambda *_: None)
+    command = ["train", str(data), f"--split={data}/split.csv", f"--output={tmp_path}"]
+    command += [
+        "--networks=covid_densenet",
+        "--classes",
+        "healthy",
+        "other",
+        "--canvas",
+        "64",
+        "96",
+    ]
+    assert main([*command, f"--start-from={trained}"]) == 0
+    before, after = (
+        Checkpoint.load(folder / "covid_densenet.safetensors") for folder in (trained, tmp_path)
+    )
+    torch.testing.assert_close(after.network.trunk.state_dict(), before.network.trunk.state_dict())
+    assert torch.equal(after.network.classifier.weight, before.network.classifier.weight[1:])
+    assert torch.equal(after.network.classifier.bias, before.network.classifier.bias[1:])
+    assert after.training_slices == before.training_slices
+    assert after.training["started_from"]["training"] == before.training
+
+
+def test_fine_tuning_refuses_a_start_that_leaks_or_is_missing(data, trained, tmp_path, capsys):
+    command = ["train", str(data), f"--split={data}/split.csv", f"--output={tmp_path}"]
+    command += [f"--start-from={trained}"]
+    assert main([*command, "--networks=covid_densenet", "--fold=1"]) == 1
+    assert "was trained on 6 of the validation or test slices" in capsys.readouterr().err
+    assert main(command) == 2
+    assert "needs one covid_resnet checkpoint and holds 0" in capsys.readouterr().err
 
 
 def test_a_checkpoint_holds_no_names(trained):

@@ -1,0 +1,113 @@
+"""What a network is shown: sampling, painting, augmentation, and the loss on it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from covidnets.imaging.canvas import CanvasSize
+from covidnets.training.augment import Augmentation, augment
+from covidnets.training.dataset import find_folders
+from covidnets.training.draws import Draws
+from covidnets.training.examples import load_examples
+from covidnets.training.feed import Batch, Feed
+from covidnets.training.loop import weak_label_loss
+from covidnets.training.painting import Painting, paint
+from covidnets.training.recipes import RECIPES
+from covidnets.training.split_file import read_split
+from tests.models import CLASSES
+
+DEFAULT = RECIPES["default"]
+NOTHING = Painting(base=0, apex=0, covid=0, other=0)
+COPIES = 12
+
+
+@pytest.fixture(scope="module")
+def examples(data):
+    entries = read_split(data / "split.csv", find_folders(data))
+    return load_examples(entries, CLASSES, CanvasSize(127, 175), "training")
+
+
+def draws(count):
+    return Draws(count, torch.Generator().manual_seed(0))
+
+
+def painted(examples, classes=CLASSES, **shares):
+    """How much brighter each copy of a healthy slice gets, its labels, and the slice."""
+    row = int(examples.healthy.nonzero()[0])
+    canvases, boxes = examples.canvases[[row] * COPIES], examples.boxes[[row] * COPIES]
+    tissue = torch.full([COPIES], float(examples.measures[row].brightness))
+    images, labels = paint(
+        canvases, boxes, tissue, classes, replace(NOTHING, **shares), draws(COPIES)
+    )
+    return images - canvases, labels.tolist(), canvases[0]
+
+
+def test_augmentation_that_changes_nothing_only_mirrors():
+    canvases = torch.randint(0, 256, (8, 20, 30), dtype=torch.uint8)
+    still = Augmentation(degrees=0, zoom=(1, 1), shift=0)
+    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), still, 1, draws(8))
+    same, mirrored = (
+        (images - each).abs().amax((1, 2)) < 0.1 for each in (canvases, canvases.flip(2))
+    )
+    assert (same ^ mirrored).all()
+    assert 0 < same.sum() < 8
+
+
+@pytest.mark.parametrize("disease", ["covid", "other"])
+def test_every_slice_relabelled_as_ill_shows_a_lesion_in_the_lung(examples, disease):
+    change, labels, canvas = painted(examples, **{disease: 1})
+    assert labels == [CLASSES.index(disease)] * COPIES
+    assert change.min() >= 0
+    assert ((change > 10) & (canvas < 100)).sum((1, 2)).min() >= 15
+
+
+@pytest.mark.parametrize("level", ["base", "apex"])
+def test_another_level_has_less_lung_and_stays_healthy(examples, level):
+    change, labels, canvas = painted(examples, **{level: 1})
+    assert labels == [1] * COPIES
+    left = (canvas + change < 100).sum((1, 2)) / (canvas < 100).sum()
+    assert 0 < left.min() < left.median() < 0.8
+
+
+def test_only_the_tasks_own_diseases_are_painted(examples):
+    change, labels, _ = painted(examples, ("healthy", "other"), covid=1)
+    assert (labels, change.abs().max()) == ([0] * COPIES, 0)
+
+
+def test_a_slice_without_lung_gets_no_lesion():
+    solid, box = torch.full((2, 64, 96), 220), torch.tensor([[0, 0, 64, 96]] * 2)
+    shares = replace(NOTHING, covid=1)
+    images, labels = paint(solid, box, torch.full([2], 220.0), CLASSES, shares, draws(2))
+    assert (labels.tolist(), (images == 220).all()) == ([1, 1], True)
+
+
+def test_painting_relabels_healthy_slices_in_the_batch_only(examples):
+    recipe = replace(DEFAULT, epochs=2, painting=replace(NOTHING, covid=1))
+    feed, before = Feed(examples, recipe, 0, torch.device("cpu")), examples.labels.clone()
+    first, again = feed.batch(1), feed.batch(1)
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    assert set(first.labels[~first.from_ill].tolist()) == {0}
+    assert set(first.labels[first.from_ill].tolist()) == {0, 2}
+    assert torch.equal(examples.labels, before)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(("epochs", "steps"), [(0.01, 1), (0.5, 3), (2.5, 15)])
+def test_part_of_an_epoch_is_that_share_of_its_steps(examples, name, epochs, steps):
+    recipe = replace(RECIPES[name], epochs=epochs, batch_size=4)
+    assert len(Feed(examples, recipe, 0, torch.device("cpu"))) == steps
+
+
+def test_only_an_ill_patients_slice_is_forgiven_for_looking_healthy():
+    logits, covid = torch.tensor([[0.1, 0.8, 0.1]]).log(), torch.tensor([0])
+
+    def loss(from_ill, **settings):
+        batch = Batch(None, covid, torch.tensor([from_ill]))
+        return weak_label_loss(logits, batch, CLASSES, replace(DEFAULT, **settings))
+
+    plain = F.cross_entropy(logits, covid, label_smoothing=DEFAULT.label_smoothing)
+    assert loss(False) == pytest.approx(plain)
+    assert loss(True, clear_share=0) == pytest.approx(plain)
+    assert (-loss(True, clear_share=0.25, label_smoothing=0)).exp() == pytest.approx(0.3)
