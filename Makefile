@@ -40,11 +40,12 @@ bench: setup
 		--benchmark-json build/benchmarks.json --benchmark-quiet $(ARGS); \
 		status=$$?; $(BIN)/python -m benchmarks.report build/benchmarks.json && exit $$status
 
-test-gpu: setup
-	$(BIN)/pytest tests/gpu -m gpu $(ARGS)
+# With PYTEST=command, these use that command's environment and install nothing.
+test-gpu: $(if $(PYTEST),,setup)
+	$(or $(PYTEST),$(BIN)/pytest) tests/gpu -m gpu $(ARGS)
 
-bench-gpu: setup
-	$(BIN)/pytest benchmarks/gpu $(ARGS)
+bench-gpu: $(if $(PYTEST),,setup)
+	$(or $(PYTEST),$(BIN)/pytest) benchmarks/gpu $(ARGS)
 
 $(BIN)/pip:
 	@$(or $(PYTHON),$(error covidnets needs Python 3.11 or 3.12; name one with PYTHON=path)) -m venv .venv

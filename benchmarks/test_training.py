@@ -15,17 +15,18 @@ from torchvision.transforms import v2
 from benchmarks.load import pictures
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.screen import Measures
 from covidnets.server.cores import available_cores
 from covidnets.training import loop
 from covidnets.training.examples import Examples, best_device
 from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
 from covidnets.training.recipes import RECIPES
-from tests.models import PAIR, canvases_of
+from tests.models import CLASSES, PAIR, canvases_of
 
 ROUNDS = 3
 BATCH = RECIPES["default"].batch_size
 # On a CPU, loader processes would only take cores from the network.
-SLICES, WORKERS = (8192, available_cores()) if torch.cuda.is_available() else (32, 0)
+SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (3 * BATCH, 0)
 
 
 def plain_epoch(architecture, _):
@@ -67,13 +68,15 @@ def plain_epoch(architecture, _):
     return time.perf_counter() - started
 
 
-def our_epoch(architecture, folder):
+def our_epoch(architecture, folder, batch=BATCH):
     rows = torch.arange(SLICES)
     canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
     boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
-    examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), ())
-    recipe = replace(RECIPES["default"], epochs=1, scales=(1,))
+    measures = (Measures(brightness=225),) * SLICES
+    examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), measures, CLASSES)
+    recipe = replace(RECIPES["default"], epochs=1, batch_size=batch, scales=(1,))
     network = Network(architecture, 3)
+    (folder / "state").unlink(missing_ok=True)  # Or a slow round would resume the last one.
     started = time.perf_counter()
     loop.fit(network, examples, None, recipe, 0, loop.SavedState(folder / "state", ""))
     network.classifier.bias.cpu()  # Waits for a GPU.

@@ -17,6 +17,9 @@ def render(results):
     for result in results:
         if result["table"] == "kernels":
             lines += ["", *_kernels(result)]
+    if rows := [result for result in results if result["table"] == "training"]:
+        lines += ["", "Training", "| network | batch | slices/s |", "|---|---|---|"]
+        lines += ["| {network} | {batch} | {rate:,.0f} |".format(**row) for row in rows]
     return lines
 
 

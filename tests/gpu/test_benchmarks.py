@@ -44,6 +44,11 @@ def test_each_side_is_compared_at_its_best_batch():
     ]
 
 
+def test_training_speeds_get_a_table_of_their_own():
+    result = {"table": "training", "gpu": "G", "network": "n", "batch": 64, "rate": 4100.4}
+    assert tables.render([result])[-1] == "| n | 64 | 4,100 |"
+
+
 def test_the_search_reaches_a_distant_best_from_every_shipped_tile():
     goal = Tile(256, 32, 128, 8, 5, 168)
 
