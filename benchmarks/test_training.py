@@ -68,13 +68,13 @@ def plain_epoch(architecture, _):
     return time.perf_counter() - started
 
 
-def our_epoch(architecture, folder, batch=BATCH):
+def our_epoch(architecture, folder, name="default", batch=BATCH):
     rows = torch.arange(SLICES)
     canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
     boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
     measures = (Measures(brightness=225),) * SLICES
     examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), measures, CLASSES)
-    recipe = replace(RECIPES["default"], epochs=1, batch_size=batch, scales=(1,))
+    recipe = replace(RECIPES[name], epochs=1, batch_size=batch, scales=(1,))
     network = Network(architecture, 3)
     (folder / "state").unlink(missing_ok=True)  # Or a slow round would resume the last one.
     started = time.perf_counter()

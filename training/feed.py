@@ -1,6 +1,7 @@
 """Each step's batch: which slices it holds, and how they are painted and varied."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from covidnets.training import ranks
 from covidnets.training.augment import augment
 from covidnets.training.draws import Draws
 from covidnets.training.examples import Examples
-from covidnets.training.painting import paint
+from covidnets.training.painting import COVID, OTHER, paint
 from covidnets.training.recipes import Recipe
 
 
@@ -26,9 +27,14 @@ class Feed:
     """Keeps the slices on the device. A batch depends only on the seed, the step and the rank."""
 
     def __init__(self, examples: Examples, recipe: Recipe, seed: int, device: torch.device) -> None:
+        if not {COVID, OTHER} & set(examples.classes):
+            # With no lesion to paint, painted organs would give the healthy class away.
+            recipe = replace(recipe, painting=None, healthy_weight=1)
         self._recipe, self._seed, self._classes = recipe, seed, examples.classes
-        self._rows, self._healthy = _rows_by_step(examples, recipe, seed), examples.healthy
+        self._rows = _rows_by_step(examples, recipe, seed)
         tissue = torch.tensor([each.brightness for each in examples.measures]).float()
+        # A slice in which no lung was found has no level of soft tissue.
+        self._paintable = examples.healthy & (tissue > 0)
         self._columns = [
             column.to(device)
             for column in (
@@ -36,7 +42,7 @@ class Feed:
                 examples.boxes,
                 tissue,
                 examples.labels,
-                ~self._healthy,
+                ~examples.healthy,
             )
         ]
         self._rng = torch.Generator(device)
@@ -54,7 +60,7 @@ class Feed:
         picked = self._rows[step, rank::world]
         rows, clear = (
             each.to(rng.device, non_blocking=True)
-            for each in (picked, self._healthy[picked].nonzero()[:, 0])
+            for each in (picked, self._paintable[picked].nonzero()[:, 0])
         )
         canvases, boxes, tissue, labels, from_ill = (column[rows] for column in self._columns)
         images = canvases.float()

@@ -51,7 +51,7 @@ class SavedState:
         if state["run"] != self.run:
             raise DataError(
                 f"{self.path} is an unfinished run with other data or settings. "
-                "Repeat that command to finish it, or choose another --output."
+                "Finish it with the command and release that began it, or choose another --output."
             )
         network.load_state_dict(state["network"])
         optimiser.load_state_dict(state["optimiser"])

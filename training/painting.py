@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from covidnets.imaging.canvas import CanvasSize
 from covidnets.study import HEALTHY
 from covidnets.training.augment import box_coordinates
 from covidnets.training.draws import Draws
 
+COVID, OTHER = "covid", "other"
 _FOCI = 5
 # Lesions are placed on a grid of this many pixels.
 _CELL = 4
+_ASPECT = CanvasSize().width / CanvasSize().height
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,13 @@ def paint(
     # Darkness in the corners and along the midline is air, but not lung.
     lung = (images < 0.55 * tissue) & (x.abs() ** 3 + y.abs() ** 3 < 1) & (x.abs() > 0.15)
     sites = (F.avg_pool2d((lung & (gas < 0.1)).float(), _CELL) > 0.9).float()
-    paintable = sites.mean((2, 3), keepdim=True) > 0.03
+    paintable = sites.sum((2, 3), keepdim=True) > 0.03 * _ASPECT * _chest_depth(sites) ** 2
     kind = draws.uniform(0, 1)
     density = torch.zeros_like(images)
     labels = torch.full_like(kind, classes.index(HEALTHY), dtype=torch.int64)
     for name, chosen, lesion in (
-        ("covid", kind < shares.covid, _ground_glass),
-        ("other", kind > 1 - shares.other, _nodules_or_consolidation),
+        (COVID, kind < shares.covid, _ground_glass),
+        (OTHER, kind > 1 - shares.other, _nodules_or_consolidation),
     ):
         if name in classes:
             density += (paintable & chosen) * lesion(sites, x**2 + y**2, draws)
@@ -140,16 +143,21 @@ def _nodules_or_consolidation(sites: Tensor, outward: Tensor, draws: Draws) -> T
     return torch.where(draws.chance(0.5), nodules * draws.uniform(0.5, 0.9), mass)
 
 
+def _chest_depth(grid: Tensor) -> float:
+    """In cells. On a tall canvas, the width limits a chest's size."""
+    return min(grid.shape[2], grid.shape[3] / _ASPECT)
+
+
 def _foci(weights: Tensor, size: Sequence[int], more: float, draws: Draws) -> Tensor:
     """The distance to the nearest of a few ellipses, in units of its radius.
 
     There is one ellipse, and each further one comes with the probability `more`.
     """
-    rows, columns = weights.shape[2:]
+    (rows, columns), depth = weights.shape[2:], _chest_depth(weights)
     cells = torch.multinomial(weights.flatten(1) + 1e-12, _FOCI, True, generator=draws.rng)
     cells = cells[..., None, None]
-    down = (torch.arange(rows, device=cells.device).view(-1, 1) - cells // columns) / rows
-    across = (torch.arange(columns, device=cells.device) - cells % columns) / rows
+    down = (torch.arange(rows, device=cells.device).view(-1, 1) - cells // columns) / depth
+    across = (torch.arange(columns, device=cells.device) - cells % columns) / depth
     angle, radius = draws.uniform(0, torch.pi, _FOCI), draws.uniform(0.22, 0.42, _FOCI) ** 2
     length = draws.uniform(1, 1.4, _FOCI)
     along = (across * angle.cos() + down * angle.sin()) / length

@@ -16,12 +16,12 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
+    if world_size() == 1 or distributed.is_initialized():
         yield
         return
     if torch.cuda.is_available():

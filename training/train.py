@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -28,6 +29,15 @@ from covidnets.training.splitting import make_split
 
 log = logging.getLogger(__name__)
 
+# Left out of a run's fingerprint, so that runs stored before these settings existed keep theirs.
+_UNUSED = (
+    ("warp", 0),
+    ("local_contrast", 0),
+    ("healthy_weight", 1),
+    ("painting", None),
+    ("clear_share", 0),
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -46,10 +56,9 @@ class Settings:
         for name in self.architectures:
             architecture_named(name)
         # The networks halve the canvas five times.
-        if min(self.canvas.height, self.canvas.width) * min(self.recipe.scales) < 32:
-            raise UsageError(
-                f"the canvas needs sides of {32 / min(self.recipe.scales):.0f} or more"
-            )
+        least = math.ceil(32 / min(self.recipe.scales))
+        if min(self.canvas.height, self.canvas.width) < least:
+            raise UsageError(f"the canvas needs sides of {least} or more")
 
 
 class Start(NamedTuple):
@@ -170,7 +179,11 @@ def _fingerprint(
     architecture: str, examples: Examples, settings: Settings, origin: str | None
 ) -> str:
     """Changes with anything that would change the trained weights."""
-    choices = architecture, asdict(settings.recipe), settings.seed, origin
+    recipe = asdict(
+        settings.recipe,
+        dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _UNUSED),
+    )
+    choices = architecture, recipe, settings.seed, origin
     found = hashlib.sha256(repr(choices).encode())
     for column in (examples.canvases, examples.labels, examples.people):
         found.update(column.numpy().data)

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch._inductor.config
 from torch.fx.experimental.optimization import fuse
 
 from covidnets.engines import cuda, fused_gpu, nvidia, tensorrt
@@ -48,9 +49,17 @@ def pytorch(member, batch, folder):
 
 def torch_compile(member, batch, folder):
     # The race captures its own graph. With `fullgraph`, falling back to eager is an error.
-    options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs") | {"freezing": True}
-    module = _Deployed(member.network)
-    return _filling_logits(torch.compile(module, fullgraph=True, dynamic=False, options=options))
+    options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+    module = torch.compile(
+        _Deployed(member.network), fullgraph=True, dynamic=False, options=options
+    )
+
+    def frozen(canvases):
+        # Dynamo decides whether weights are constants before `options` apply.
+        with torch._inductor.config.patch(freezing=True):
+            return module(canvases)
+
+    return _filling_logits(frozen)
 
 
 def tensorrt_plan(member, batch, folder):

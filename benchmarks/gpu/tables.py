@@ -6,6 +6,18 @@ _TITLES = {
     "race": "The ensemble under CUDA graphs, from canvases on the GPU",
     "host": "The ensemble from and to host memory",
 }
+_PLAIN = {
+    "server": (
+        "Through Triton, over gRPC",
+        "| model | slices a request | callers | slices/s | p50 ms | p99 ms |",
+        "| {model} | {batch} | {callers} | {rate:,.0f} | {p50:.1f} | {p99:.1f} |",
+    ),
+    "training": (
+        "Training",
+        "| network | recipe | batch | slices/s |",
+        "| {network} | {recipe} | {batch} | {rate:,.0f} |",
+    ),
+}
 
 
 def render(results):
@@ -17,9 +29,9 @@ def render(results):
     for result in results:
         if result["table"] == "kernels":
             lines += ["", *_kernels(result)]
-    if rows := [result for result in results if result["table"] == "training"]:
-        lines += ["", "Training", "| network | batch | slices/s |", "|---|---|---|"]
-        lines += ["| {network} | {batch} | {rate:,.0f} |".format(**row) for row in rows]
+    for table, (title, header, line) in _PLAIN.items():
+        if rows := [line.format(**result) for result in results if result["table"] == table]:
+            lines += ["", title, header, "|---" * (header.count("|") - 1) + "|", *rows]
     return lines
 
 

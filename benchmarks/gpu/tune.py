@@ -2,7 +2,8 @@
 
     python -m benchmarks.gpu.tune
 
-It starts from the current settings and saves after each launch, so it can be stopped and rerun.
+It saves after each launch and skips those that this GPU has a tile for, so a rerun goes on where
+the last one stopped.
 """
 
 import json
@@ -103,8 +104,13 @@ def tune(members, path):
             program, tensors = member.program(), member.tensors(batch)
             workspace = program.workspace(batch)
             for launch in program.launches:
-                best, costs = tune_launch(program, launch, workspace, tensors)
                 name, first = program.name(launch), program.tile(launch, batch)
+                saved = json.loads(path.read_text()).get(nvidia.architecture(), {})
+                if name in saved.get(regime(batch), {}):
+                    # Later launches read what it writes.
+                    program.bind(launch, first, workspace, tensors)()
+                    continue
+                best, costs = tune_launch(program, launch, workspace, tensors)
                 save(path, nvidia.architecture(), batch, name, best)
                 before, after = 1e6 * costs[first], 1e6 * costs[best]
                 print(f"batch {batch}, {name}: {before:.1f} to {after:.1f} us with {list(best)}")

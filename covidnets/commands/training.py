@@ -208,6 +208,7 @@ def reproduce(options: Namespace) -> None:
 def _settings(options: Namespace) -> "Settings":
     require("train")
     from covidnets.imaging.canvas import CanvasSize
+    from covidnets.training.ranks import world_size
     from covidnets.training.recipes import RECIPES
     from covidnets.training.train import Settings
     from covidnets.weights import checkpoints_in
@@ -216,7 +217,7 @@ def _settings(options: Namespace) -> "Settings":
     recipe = replace(
         recipe,
         epochs=options.epochs or recipe.epochs,
-        batch_size=options.batch_size or recipe.batch_size,
+        batch_size=options.batch_size or max(recipe.batch_size, 2 * world_size()),
     )
     canvas = CanvasSize(*options.canvas)
     starts = () if options.start_from is None else checkpoints_in(options.start_from)

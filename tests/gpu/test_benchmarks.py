@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.gpu import costs, sides, tables, tune
 from covidnets.engines.fused_gpu.tiles import SETTINGS, Tile, shipped_tiles
@@ -17,6 +19,20 @@ def test_the_pytorch_peer_computes_the_network(pretend_gpu, monkeypatch):
     tensors = member.tensors(5)
     sides.pytorch(member, 5, None)(*tensors)
     np.testing.assert_allclose(tensors[1], member.reference.outputs.logits, atol=0.005)
+
+
+def test_the_compiled_peer_takes_its_weights_as_constants(pretend_gpu, monkeypatch):
+    taken, real = [], torch.compile
+
+    def backend(graph, inputs, **_):
+        taken.append(len(inputs))
+        return graph
+
+    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)
+    monkeypatch.setattr(torch, "compile", partial(real, backend=backend))
+    member = rehearsal.tiny_member()
+    sides.torch_compile(member, 2, None)(*member.tensors(2))
+    assert taken == [1]
 
 
 def test_costs_count_what_a_launch_cannot_avoid(pretend_gpu):
@@ -46,7 +62,10 @@ def test_each_side_is_compared_at_its_best_batch():
 
 def test_training_speeds_get_a_table_of_their_own():
     result = {"table": "training", "gpu": "G", "network": "n", "batch": 64, "rate": 4100.4}
-    assert tables.render([result])[-1] == "| n | 64 | 4,100 |"
+    assert tables.render([result | {"recipe": "r"}])[-2:] == [
+        "|---" * 4 + "|",
+        "| n | r | 64 | 4,100 |",
+    ]
 
 
 def test_the_search_reaches_a_distant_best_from_every_shipped_tile():
@@ -62,9 +81,10 @@ def test_the_search_reaches_a_distant_best_from_every_shipped_tile():
 
 def test_tuning_adds_this_gpus_tiles_and_keeps_the_others(interpreter, tmp_path):
     path = shutil.copy(SETTINGS, tmp_path / "tiles.json")
+    kept = Tile(64, 32, 32, 4, 2, 255)
+    tune.save(path, "sm_89", 1, "1x1 4x5 32-32", kept)
     interpreter(rehearsal.tune_tiny, path)
-    for batch in (1, 32):
-        tile = shipped_tiles("sm_89", path)("1x1", "1x1 4x5 32-32", batch)
-        assert (tile.pixels, tile.stages) == (32, 3)
+    small, large = (shipped_tiles("sm_89", path)("1x1", "1x1 4x5 32-32", size) for size in (1, 32))
+    assert (small, large.pixels, large.stages) == (kept, 32, 3)
     before, after = (json.loads(file.read_text()) | {"sm_89": None} for file in (SETTINGS, path))
     assert after == before

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.screen import Measures
 from covidnets.training.augment import Augmentation, augment
 from covidnets.training.dataset import find_folders
 from covidnets.training.draws import Draws
@@ -81,6 +82,25 @@ def test_a_slice_without_lung_gets_no_lesion():
     shares = replace(NOTHING, covid=1)
     images, labels = paint(solid, box, torch.full([2], 220.0), CLASSES, shares, draws(2))
     assert (labels.tolist(), (images == 220).all()) == ([1, 1], True)
+
+
+def test_lesions_keep_to_the_size_of_the_chest_on_a_tall_canvas(data, examples):
+    entries = read_split(data / "split.csv", find_folders(data))
+    tall = load_examples(entries[4:5], ["healthy"], CanvasSize(700, 175), "training")
+    usual, found = ((painted(each, covid=1)[0] > 10).sum() for each in (examples, tall))
+    assert 0.5 < found / usual < 2
+
+
+@pytest.mark.parametrize("lacking", ["a disease to paint", "lungs"])
+def test_nothing_is_painted_without(examples, lacking):
+    if lacking == "lungs":
+        examples = replace(examples, measures=(Measures(),) * len(examples.labels))
+        plain = replace(DEFAULT, painting=None)
+    else:
+        examples = replace(examples, classes=("fibrosis", "healthy", "pneumonia"))
+        plain = replace(DEFAULT, painting=None, healthy_weight=1)
+    batches = [Feed(examples, each, 0, torch.device("cpu")).batch(0) for each in (DEFAULT, plain)]
+    torch.testing.assert_close(*batches, rtol=0, atol=0)
 
 
 def test_painting_relabels_healthy_slices_in_the_batch_only(examples):

@@ -6,13 +6,16 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from covidnets.cli import main
+from covidnets.commands import training
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.training import loop
 from covidnets.training.augment import Augmentation
@@ -22,6 +25,7 @@ from covidnets.training.examples import load_examples, score
 from covidnets.training.networks import Network
 from covidnets.training.recipes import RECIPES
 from covidnets.training.split_file import read_split
+from covidnets.training.train import Settings, _fingerprint
 from tests.servers import free_ports
 
 
@@ -147,6 +151,24 @@ def test_fine_tuning_refuses_a_start_that_leaks_or_is_missing(data, trained, tmp
     assert "was trained on 6 of the validation or test slices" in capsys.readouterr().err
     assert main(command) == 2
     assert "needs one covid_resnet checkpoint and holds 0" in capsys.readouterr().err
+
+
+def test_a_stored_run_of_the_papers_recipe_keeps_its_fingerprint():
+    examples = SimpleNamespace(**dict.fromkeys(("canvases", "labels", "people"), torch.arange(3)))
+    found = _fingerprint("covid_resnet", examples, Settings(RECIPES["paper"], ()), None)
+    assert found == "13461b380c4962d2cc21fbe79b2c2c877cc4675ec736c37578f658c035762ee7"
+
+
+def test_the_default_batch_grows_to_feed_every_process(options, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    batches = []
+    monkeypatch.setattr(
+        "covidnets.commands.training.train",
+        wraps(training.train)(
+            lambda given: batches.append(training._settings(given).recipe.batch_size)
+        ),
+    )
+    assert (main(["train", options[0]]), batches) == (0, [16])
 
 
 def test_a_checkpoint_holds_no_names(trained):
