@@ -17,8 +17,8 @@ from tests.models import canvases_of
 from tests.servers import inputs_of, rows
 
 REQUESTS = 500
-# Slices in a request, and callers at once.
-LOADS = [(1, 1), (1, 32), (32, 8)]
+# Slices in a request, and callers at once: no more than one preprocessor admits.
+LOADS = [(1, 1), (1, 32), (32, 4)]
 
 
 @pytest.fixture(scope="module")
