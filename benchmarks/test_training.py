@@ -74,7 +74,8 @@ def our_epoch(architecture, folder, name="default", batch=BATCH):
     boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
     measures = (Measures(brightness=225),) * SLICES
     examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), measures, CLASSES)
-    recipe = replace(RECIPES[name], epochs=1, batch_size=batch, scales=(1,))
+    # One view of each slice, as the plain loop has.
+    recipe = replace(RECIPES[name], epochs=1, batch_size=batch, scales=(1,), consistency=0)
     network = Network(architecture, 3)
     (folder / "state").unlink(missing_ok=True)  # Or a slow round would resume the last one.
     started = time.perf_counter()

@@ -34,17 +34,27 @@ class Augmentation:
 
 
 def augment(
-    canvases: Tensor, boxes: Tensor, settings: Augmentation, scale: float, draws: Draws
+    canvases: Tensor,
+    boxes: Tensor,
+    settings: Augmentation,
+    scale: float,
+    draws: Draws,
+    twice: bool = False,
 ) -> Tensor:
-    """Vary canvases, whose slices lie in `boxes`, and resize them by `scale`."""
+    """Vary canvases, whose slices lie in `boxes`, and resize them by `scale`.
+
+    Gives [slices, views, height, width]. Two views show one position from unlike scanners.
+    """
     images = canvases.unsqueeze(1).float()
     y, x = box_coordinates(images, boxes)
     top, bottom, left, right = (draws.sometimes(settings.trim) for _ in range(4))
     inside = (y >= top) & (y < 1 - bottom) & (x >= left) & (x < 1 - right)
-    images = _moved((rescanned(images, settings, draws) - PADDING) * inside, settings, draws)
+    scanners = [draws, draws.opposite()] if twice else [draws]
+    images = torch.cat([_rescanned(images, settings, scanner) for scanner in scanners], 1)
+    images = _moved((images - PADDING) * inside, settings, draws)
     if scale != 1:
         images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
-    return torch.clamp(images + PADDING, 0, 255).squeeze(1)
+    return torch.clamp(images + PADDING, 0, 255)
 
 
 def box_coordinates(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +65,7 @@ def box_coordinates(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     return y, x
 
 
-def rescanned(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
+def _rescanned(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
     """The same anatomy with another dose, reconstruction kernel, slice thickness and window."""
     # Noise comes before the kernel, which gives it part of its grain.
     grain = _blur(draws.noise(images.shape[2:]), draws.uniform(0, 1))

@@ -14,10 +14,16 @@ class Draws:
 
     images: int
     rng: torch.Generator
+    reverse: bool = False
+
+    def opposite(self) -> "Draws":
+        """Draws that repeat the coming ones, each from the other end of its range."""
+        rng = torch.Generator(self.rng.device).set_state(self.rng.get_state())
+        return Draws(self.images, rng, not self.reverse)
 
     def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:
         shares = torch.rand(self.images, channels, 1, 1, generator=self.rng, device=self.rng.device)
-        return low + (high - low) * shares
+        return low + (high - low) * (1 - shares if self.reverse else shares)
 
     def chance(self, probability: float, channels: int = 1) -> Tensor:
         return self.uniform(0, 1, channels) < probability

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covidnets.errors import UsageError
 from covidnets.training import ranks
+from covidnets.training.abdomens import Abdomens
 from covidnets.training.augment import augment
 from covidnets.training.draws import Draws
 from covidnets.training.examples import Examples
@@ -17,7 +18,7 @@ from covidnets.training.recipes import Recipe
 
 
 class Batch(NamedTuple):
-    images: Tensor
+    images: Tensor  # [slices, views, height, width]
     labels: Tensor
     # Whether the slice is an ill patient's. A painted lesion has an ill label, but is not.
     from_ill: Tensor
@@ -35,6 +36,9 @@ class Feed:
         tissue = torch.tensor([each.brightness for each in examples.measures]).float()
         # A slice in which no lung was found has no level of soft tissue.
         self._paintable = examples.healthy & (tissue > 0)
+        donors = slice(None if recipe.painting else 0)
+        found = Abdomens.among(examples.canvases[donors], examples.boxes[donors], tissue[donors])
+        self._abdomens = Abdomens(found.fronts.to(device))
         self._columns = [
             column.to(device)
             for column in (
@@ -69,12 +73,15 @@ class Feed:
                 images[clear],
                 boxes[clear],
                 tissue[clear],
+                self._abdomens,
                 self._classes,
                 shares,
                 Draws(len(clear), rng),
             )
         settings, draws = self._recipe.augmentation, Draws(len(rows), rng)
-        return Batch(augment(images, boxes, settings, self.scale(step), draws), labels, from_ill)
+        scale = self.scale(step)
+        twice = self._recipe.consistency > 0 and scale == 1
+        return Batch(augment(images, boxes, settings, scale, draws, twice), labels, from_ill)
 
 
 def _rows_by_step(examples: Examples, recipe: Recipe, seed: int) -> Tensor:

@@ -6,20 +6,19 @@ import logging
 import math
 import platform
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from covidnets.errors import DataError
 from covidnets.files import write_atomically
-from covidnets.study import HEALTHY
 from covidnets.training import ranks
 from covidnets.training.examples import Examples, best_device, score
-from covidnets.training.feed import Batch, Feed
+from covidnets.training.feed import Feed
+from covidnets.training.loss import loss_of
 from covidnets.training.networks import Network
 from covidnets.training.recipes import Recipe
 
@@ -92,8 +91,8 @@ def fit(
         network.train()
         network.frozen.train(recipe.update_frozen_statistics)
         with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            logits = model(batch.images)
-        loss = weak_label_loss(logits.float(), batch, training.classes, recipe)
+            logits = model(batch.images.flatten(0, 1)).unflatten(0, batch.images.shape[:2])
+        loss = loss_of(logits.float(), batch, training.classes, recipe)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
@@ -115,16 +114,6 @@ def fit(
         if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
             state.save(step + 1, network, optimiser)
             saved = time.monotonic()
-
-
-def weak_label_loss(logits: Tensor, batch: Batch, classes: Sequence[str], recipe: Recipe) -> Tensor:
-    """Cross-entropy that partly forgives `healthy` on an ill patient's slice."""
-    logs = logits.log_softmax(1)
-    likelihood = logs.gather(1, batch.labels[:, None])[:, 0]
-    if HEALTHY in classes:
-        forgiven = (recipe.clear_share * batch.from_ill).log() + logs[:, classes.index(HEALTHY)]
-        likelihood = likelihood.logaddexp(forgiven)
-    return -likelihood.lerp(logs.mean(1), recipe.label_smoothing).mean()
 
 
 def _schedule(progress: float) -> float:

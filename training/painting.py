@@ -14,11 +14,14 @@ from torch.nn import functional as F
 
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.study import HEALTHY
+from covidnets.training.abdomens import FRONT, Abdomens
 from covidnets.training.augment import box_coordinates
 from covidnets.training.draws import Draws
 
 COVID, OTHER = "covid", "other"
 _FOCI = 5
+# Of the painted bases, this share gets a real abdomen.
+_GRAFTED = 0.6
 # Lesions are placed on a grid of this many pixels.
 _CELL = 4
 _ASPECT = CanvasSize().width / CanvasSize().height
@@ -38,6 +41,7 @@ def paint(
     canvases: Tensor,
     boxes: Tensor,
     tissue: Tensor,
+    abdomens: Abdomens,
     classes: Sequence[str],
     shares: Painting,
     draws: Draws,
@@ -54,15 +58,19 @@ def paint(
         return images + density * (solid - images).clamp(min=0)
 
     level = draws.uniform(0, 1)
-    belly = (level < shares.base) * _diaphragm(y, x, draws)
+    grafted = level < shares.base * (_GRAFTED if len(abdomens.fronts) else 0)
+    front = grafted * _front(y, x, draws)
+    belly = torch.maximum((level < shares.base) * _diaphragm(y, x, grafted, draws), front)
     shoulders = (level > 1 - shares.apex) * _shoulders(y, x, draws)
     images = filled(belly + shoulders)
-    gas = belly * _bowel(y, x, draws) + shoulders * _windpipe(y, x, draws)
+    gas = ~grafted * belly * _bowel(y, x, draws) + shoulders * _windpipe(y, x, draws)
     images = images.lerp(tissue * draws.uniform(0.15, 0.32), gas)
+    if len(abdomens.fronts):
+        images = images.lerp(tissue * abdomens.drawn(y, x, draws), front)
 
     # Darkness in the corners and along the midline is air, but not lung.
     lung = (images < 0.55 * tissue) & (x.abs() ** 3 + y.abs() ** 3 < 1) & (x.abs() > 0.15)
-    sites = (F.avg_pool2d((lung & (gas < 0.1)).float(), _CELL) > 0.9).float()
+    sites = (F.avg_pool2d((lung & (gas + front < 0.1)).float(), _CELL) > 0.9).float()
     paintable = sites.sum((2, 3), keepdim=True) > 0.03 * _ASPECT * _chest_depth(sites) ** 2
     kind = draws.uniform(0, 1)
     density = torch.zeros_like(images)
@@ -77,14 +85,20 @@ def paint(
     return filled(density).squeeze(1), labels.flatten()
 
 
-def _diaphragm(y: Tensor, x: Tensor, draws: Draws) -> Tensor:
+def _diaphragm(y: Tensor, x: Tensor, deep: Tensor, draws: Draws) -> Tensor:
     """Two domes, which leave at the least a crescent of lung along the back."""
-    depth = (draws.uniform(0.2, 1.1) + draws.uniform(-0.25, 0.25, 2)).clamp(0, 1.05)
+    depth = draws.uniform(0.2, 1.1) + draws.uniform(-0.25, 0.25, 2)
+    depth = (depth + deep * (1.2 - depth) / 3).clamp(0, 1.05)
     across = (_both_sides(x) - draws.uniform(0.28, 0.42, 2)) / (0.25 + 0.35 * depth)
     down = (y + 0.2 + 0.35 * depth) / (0.3 + depth)
     # The top of a dome cuts the slice at a flat angle, which blurs its edge.
     edge = draws.uniform(0.004, 0.025) + 0.06 * (1 - depth).clamp(min=0) ** 2
     return _inside(across.hypot(down), edge, draws)
+
+
+def _front(y: Tensor, x: Tensor, draws: Draws) -> Tensor:
+    """Where a graft lies. Its edge curves forwards at the sides, where the lungs taper."""
+    return _inside((x / 1.5).hypot((y + 1) / (1.9 * FRONT)), draws.uniform(0.004, 0.015), draws)
 
 
 def _shoulders(y: Tensor, x: Tensor, draws: Draws) -> Tensor:

@@ -72,11 +72,8 @@ def write_report(results: Results, costs: Results, output: Path) -> None:
 
 
 def _task(task: str, models: Results) -> list[str]:
-    recipes = {
-        name: found["training"]["recipe"] for name, found in models.items() if name in NETWORKS
-    }
-    schedule = "{epochs} epochs of {optimiser} at {learning_rate:g} in batches of {batch_size}"
-    parts = ["".join(f"- {name}: {schedule.format(**each)}\n" for name, each in recipes.items())]
+    trained = [name for name in models if name in NETWORKS]
+    parts = ["".join(f"- {name}: {_schedule(models[name]['training'])}\n" for name in trained)]
     for level in ("slices", "patients"):
         rows = [[level, *titles(HEADLINE)]]
         for name in (*NETWORKS, *ENSEMBLES):
@@ -93,6 +90,12 @@ def _task(task: str, models: Results) -> list[str]:
     ]
     parts.append(markdown([["slices", "class", *titles(PER_CLASS)], *rows]))
     return [*parts, f"![Confusion matrices]({task}/confusion.png)\n![ROC curves]({task}/roc.png)\n"]
+
+
+def _schedule(training: dict[str, Any]) -> str:
+    text = "{epochs} epochs of {optimiser} at {learning_rate:g} in batches of {batch_size}"
+    start = "a trained checkpoint" if "started_from" in training else "ImageNet weights"
+    return f"{text.format(**training['recipe'])}, from {start}"
 
 
 def _claim(network: str, baseline: str, results: Results, costs: Results) -> str:

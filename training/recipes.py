@@ -1,6 +1,6 @@
 """Named training recipes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from covidnets.training.augment import Augmentation
@@ -23,9 +23,16 @@ class Recipe:
     painting: Painting | None = None
     # Labels belong to patients: this share of an ill patient's slices may look healthy.
     clear_share: float = 0
+    # At full size, each slice is shown as two unlike scanners would give it. This weighs the
+    # difference between the two answers.
+    consistency: float = 0
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)
+
+    def for_fine_tuning(self) -> "Recipe":
+        """Small canvases and large steps would undo what a trained network knows."""
+        return replace(self, learning_rate=self.learning_rate / 2, scales=(1,))
 
 
 RECIPES = {
@@ -53,8 +60,9 @@ RECIPES = {
         label_smoothing=0.05,
         balance_patients=True,
         healthy_weight=2.5,
-        painting=Painting(base=0.2, apex=0.12, covid=0.22, other=0.14),
+        painting=Painting(base=0.25, apex=0.1, covid=0.22, other=0.14),
         clear_share=0.15,
+        consistency=0.7,
         scales=(0.625, 0.75, 0.75, 1, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.

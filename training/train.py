@@ -36,6 +36,7 @@ _UNUSED = (
     ("healthy_weight", 1),
     ("painting", None),
     ("clear_share", 0),
+    ("consistency", 0),
 )
 
 

@@ -221,6 +221,8 @@ def _settings(options: Namespace) -> "Settings":
     )
     canvas = CanvasSize(*options.canvas)
     starts = () if options.start_from is None else checkpoints_in(options.start_from)
+    if starts:
+        recipe = recipe.for_fine_tuning()
     return Settings(
         recipe, options.networks, canvas, options.fold, options.seed, options.pretrained, starts
     )

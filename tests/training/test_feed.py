@@ -8,12 +8,13 @@ from torch.nn import functional as F
 
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.screen import Measures
+from covidnets.training.abdomens import Abdomens
 from covidnets.training.augment import Augmentation, augment
 from covidnets.training.dataset import find_folders
 from covidnets.training.draws import Draws
 from covidnets.training.examples import load_examples
 from covidnets.training.feed import Batch, Feed
-from covidnets.training.loop import weak_label_loss
+from covidnets.training.loss import loss_of
 from covidnets.training.painting import Painting, paint
 from covidnets.training.recipes import RECIPES
 from covidnets.training.split_file import read_split
@@ -22,6 +23,7 @@ from tests.models import CLASSES
 DEFAULT = RECIPES["default"]
 NOTHING = Painting(base=0, apex=0, covid=0, other=0)
 COPIES = 12
+NO_ABDOMENS = Abdomens(torch.empty(0))
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +36,13 @@ def draws(count):
     return Draws(count, torch.Generator().manual_seed(0))
 
 
-def painted(examples, classes=CLASSES, **shares):
+def painted(examples, classes=CLASSES, abdomens=NO_ABDOMENS, **shares):
     """How much brighter each copy of a healthy slice gets, its labels, and the slice."""
     row = int(examples.healthy.nonzero()[0])
     canvases, boxes = examples.canvases[[row] * COPIES], examples.boxes[[row] * COPIES]
     tissue = torch.full([COPIES], float(examples.measures[row].brightness))
     images, labels = paint(
-        canvases, boxes, tissue, classes, replace(NOTHING, **shares), draws(COPIES)
+        canvases, boxes, tissue, abdomens, classes, replace(NOTHING, **shares), draws(COPIES)
     )
     return images - canvases, labels.tolist(), canvases[0]
 
@@ -48,12 +50,54 @@ def painted(examples, classes=CLASSES, **shares):
 def test_augmentation_that_changes_nothing_only_mirrors():
     canvases = torch.randint(0, 256, (8, 20, 30), dtype=torch.uint8)
     still = Augmentation(degrees=0, zoom=(1, 1), shift=0)
-    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), still, 1, draws(8))
+    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), still, 1, draws(8))[:, 0]
     same, mirrored = (
         (images - each).abs().amax((1, 2)) < 0.1 for each in (canvases, canvases.flip(2))
     )
     assert (same ^ mirrored).all()
     assert 0 < same.sum() < 8
+
+
+def test_two_views_show_one_position_and_exactly_one_is_noisy():
+    canvases = torch.full((16, 40, 60), 60, dtype=torch.uint8)
+    canvases[:, 5:15, 10:20] = 200
+    boxes = torch.tensor([[0, 0, 40, 60]] * 16)
+    views = augment(canvases, boxes, Augmentation(warp=0.03, trim=0.1), 1, draws(16), twice=True)
+    torch.testing.assert_close(views[:, 0], views[:, 1], rtol=0, atol=0.01)
+    views = augment(canvases, boxes, Augmentation(noise=20), 1, draws(16), twice=True)
+    noisy = views[..., 22:32, 22:38].std((2, 3)) > 0.01
+    assert noisy.sum(1).tolist() == [1] * 16
+    assert 0 < noisy[:, 0].sum() < 16
+
+
+@pytest.mark.parametrize(("name", "views"), [("default", [1, 1, 1, 2, 2]), ("paper", [1] * 5)])
+def test_only_a_consistent_recipe_shows_slices_twice_and_only_at_full_size(examples, name, views):
+    feed = Feed(examples, replace(RECIPES[name], epochs=5, batch_size=24), 0, torch.device("cpu"))
+    assert [feed.batch(step).images.shape[1] for step in range(len(feed))] == views
+
+
+def test_only_a_front_without_lung_or_haze_counts_as_an_abdomen(examples):
+    canvases = torch.full((4, 100, 140), 200, dtype=torch.uint8)
+    canvases[:, 70:90] = 110  # disease behind the graft does no harm
+    canvases[:, 20:28, 90:100] = 40  # nor does gas
+    canvases[1, 10:50, 20:60] = 40
+    canvases[2, 5:50, 5:15] = 120
+    boxes, tissue = torch.tensor([[0, 0, 100, 140]] * 4), torch.tensor([200.0, 200, 200, 0])
+    assert len(Abdomens.among(canvases[1:], boxes[1:], tissue[1:]).fronts) == 0
+    (front,) = Abdomens.among(canvases, boxes, tissue).fronts
+    assert (front.min(), front.median()) == pytest.approx((0.2, 1), abs=0.001)
+
+
+def test_a_graft_replaces_the_front_only_and_gets_no_lesion(examples):
+    # Black, so that all of it would pass for lung.
+    abdomens = Abdomens(torch.zeros(1, 1, 8, 8))
+    change, labels, canvas = painted(examples, abdomens=abdomens, base=1, covid=1)
+    black = canvas + change < 1
+    grafted = black[:, 30, 87]
+    assert 0 < grafted.sum() < COPIES
+    assert black[grafted, 20:45, 30:145].all()
+    assert not black[grafted, 90:, 30:145].any()
+    assert 0 in torch.tensor(labels)[grafted]
 
 
 @pytest.mark.parametrize("disease", ["covid", "other"])
@@ -80,7 +124,9 @@ def test_only_the_tasks_own_diseases_are_painted(examples):
 def test_a_slice_without_lung_gets_no_lesion():
     solid, box = torch.full((2, 64, 96), 220), torch.tensor([[0, 0, 64, 96]] * 2)
     shares = replace(NOTHING, covid=1)
-    images, labels = paint(solid, box, torch.full([2], 220.0), CLASSES, shares, draws(2))
+    images, labels = paint(
+        solid, box, torch.full([2], 220.0), NO_ABDOMENS, CLASSES, shares, draws(2)
+    )
     assert (labels.tolist(), (images == 220).all()) == ([1, 1], True)
 
 
@@ -121,13 +167,27 @@ def test_part_of_an_epoch_is_that_share_of_its_steps(examples, name, epochs, ste
 
 
 def test_only_an_ill_patients_slice_is_forgiven_for_looking_healthy():
-    logits, covid = torch.tensor([[0.1, 0.8, 0.1]]).log(), torch.tensor([0])
+    logits, covid = torch.tensor([[[0.1, 0.8, 0.1]]]).log(), torch.tensor([0])
 
     def loss(from_ill, **settings):
         batch = Batch(None, covid, torch.tensor([from_ill]))
-        return weak_label_loss(logits, batch, CLASSES, replace(DEFAULT, **settings))
+        return loss_of(logits, batch, CLASSES, replace(DEFAULT, **settings))
 
-    plain = F.cross_entropy(logits, covid, label_smoothing=DEFAULT.label_smoothing)
+    plain = F.cross_entropy(logits[0], covid, label_smoothing=DEFAULT.label_smoothing)
     assert loss(False) == pytest.approx(plain)
     assert loss(True, clear_share=0) == pytest.approx(plain)
     assert (-loss(True, clear_share=0.25, label_smoothing=0)).exp() == pytest.approx(0.3)
+
+
+def test_views_that_disagree_cost_their_divergence_both_ways():
+    views = torch.tensor([[0.7, 0.2, 0.1], [0.2, 0.5, 0.3]]).log()
+    batch = Batch(None, torch.tensor([0]), torch.tensor([False]))
+    without, weighted = (
+        loss_of(
+            views[None], batch, CLASSES, replace(DEFAULT, consistency=weight, label_smoothing=0)
+        )
+        for weight in (0, 2)
+    )
+    assert without == pytest.approx(F.nll_loss(views, torch.tensor([0, 0])))
+    both_ways = F.kl_div(views, views.flip(0), reduction="sum", log_target=True)
+    assert weighted - without == pytest.approx(2 * both_ways)

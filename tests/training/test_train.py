@@ -142,6 +142,8 @@ def test_fine_tuning_keeps_what_the_checkpoint_learnt_and_saw(data, trained, tmp
     assert torch.equal(after.network.classifier.bias, before.network.classifier.bias[1:])
     assert after.training_slices == before.training_slices
     assert after.training["started_from"]["training"] == before.training
+    first, second = (each.training["recipe"] for each in (before, after))
+    assert (second["learning_rate"], second["scales"]) == (first["learning_rate"] / 2, [1])
 
 
 def test_fine_tuning_refuses_a_start_that_leaks_or_is_missing(data, trained, tmp_path, capsys):
