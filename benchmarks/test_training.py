@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from statistics import median
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,12 +20,15 @@ from covidnets.imaging.screen import Measures
 from covidnets.server.cores import available_cores
 from covidnets.training import loop
 from covidnets.training.examples import Examples, best_device
+from covidnets.training.feed import Feed
 from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
 from covidnets.training.recipes import RECIPES
 from tests.models import CLASSES, PAIR, canvases_of
 
 ROUNDS = 3
-BATCH = RECIPES["default"].batch_size
+# As the plain loop has.
+ONE_VIEW = replace(RECIPES["default"], consistency=0)
+BATCH = ONE_VIEW.batch_size
 # On a CPU, loader processes would only take cores from the network.
 SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (3 * BATCH, 0)
 
@@ -68,18 +72,19 @@ def plain_epoch(architecture, _):
     return time.perf_counter() - started
 
 
-def our_epoch(architecture, folder, name="default", batch=BATCH):
+def our_epoch(architecture, folder, recipe=ONE_VIEW):
     rows = torch.arange(SLICES)
     canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
     boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
     measures = (Measures(brightness=225),) * SLICES
     examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), measures, CLASSES)
-    # One view of each slice, as the plain loop has.
-    recipe = replace(RECIPES[name], epochs=1, batch_size=batch, scales=(1,), consistency=0)
+    recipe = replace(recipe, epochs=1, scales=(1,))
     network = Network(architecture, 3)
     (folder / "state").unlink(missing_ok=True)  # Or a slow round would resume the last one.
-    started = time.perf_counter()
-    loop.fit(network, examples, None, recipe, 0, loop.SavedState(folder / "state", ""))
+    # A run sets up its feed once, however many epochs it has.
+    with patch.object(loop, "Feed", return_value=Feed(examples, recipe, 0, best_device())):
+        started = time.perf_counter()
+        loop.fit(network, examples, None, recipe, 0, loop.SavedState(folder / "state", ""))
     network.classifier.bias.cpu()  # Waits for a GPU.
     return time.perf_counter() - started
 

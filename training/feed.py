@@ -36,7 +36,7 @@ class Feed:
         tissue = torch.tensor([each.brightness for each in examples.measures]).float()
         # A slice in which no lung was found has no level of soft tissue.
         self._paintable = examples.healthy & (tissue > 0)
-        donors = slice(None if recipe.painting else 0)
+        donors = slice(None if recipe.painting and self._paintable.any() else 0)
         found = Abdomens.among(examples.canvases[donors], examples.boxes[donors], tissue[donors])
         self._abdomens = Abdomens(found.fronts.to(device))
         self._columns = [

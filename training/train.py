@@ -154,7 +154,10 @@ def _train_one(
     run = _fingerprint(path.stem, training, settings, origin)
     if path.exists():
         if (Checkpoint.load(path).training or {}).get("run") != run:
-            raise UsageError(f"{path} comes from other data or settings: choose another --output")
+            raise UsageError(
+                f"{path} comes from other data or settings, or from another release's recipe: "
+                "choose another --output"
+            )
         log.info("%s is already trained", path)
         return
     torch.manual_seed(seed)
@@ -186,6 +189,8 @@ def _fingerprint(
     )
     choices = architecture, recipe, settings.seed, origin
     found = hashlib.sha256(repr(choices).encode())
+    if settings.recipe.painting:
+        found.update(repr(examples.classes).encode())
     for column in (examples.canvases, examples.labels, examples.people):
         found.update(column.numpy().data)
     return found.hexdigest()

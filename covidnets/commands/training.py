@@ -83,7 +83,7 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         nargs=2,
         default=(),
         metavar=("HEIGHT", "WIDTH"),
-        help="default: 253 349",
+        help="default: 253 349, or that of --start-from",
     )
     add("--seed", type=int, default=0, help="default: 0")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -208,6 +208,7 @@ def reproduce(options: Namespace) -> None:
 def _settings(options: Namespace) -> "Settings":
     require("train")
     from covidnets.imaging.canvas import CanvasSize
+    from covidnets.training.checkpoint import Checkpoint
     from covidnets.training.ranks import world_size
     from covidnets.training.recipes import RECIPES
     from covidnets.training.train import Settings
@@ -223,6 +224,7 @@ def _settings(options: Namespace) -> "Settings":
     starts = () if options.start_from is None else checkpoints_in(options.start_from)
     if starts:
         recipe = recipe.for_fine_tuning()
+        canvas = canvas if options.canvas else Checkpoint.load(starts[0]).canvas
     return Settings(
         recipe, options.networks, canvas, options.fold, options.seed, options.pretrained, starts
     )

@@ -100,6 +100,27 @@ def test_a_graft_replaces_the_front_only_and_gets_no_lesion(examples):
     assert 0 in torch.tensor(labels)[grafted]
 
 
+def test_a_graft_is_any_abdomen_the_right_way_up_at_the_slices_brightness(examples):
+    fronts = torch.ones(2, 1, 8, 8)
+    fronts[0, :, :4, :4], fronts[1, :, :4, :4] = 0.1, 0.3
+    change, _, canvas = painted(examples, abdomens=Abdomens(fronts), base=1)
+    images = (canvas + change) / examples.measures[int(examples.healthy.nonzero()[0])].brightness
+    corner, beside, behind = (images[:, y, x] for y, x in ((15, 60), (15, 115), (52, 60)))
+    grafts = [(corner - level).abs() < 0.005 for level in (0.1, 0.3)]
+    assert [each.any() for each in grafts] == [True, True]
+    assert (torch.stack([beside, behind])[:, grafts[0] | grafts[1]] - 1).abs().max() < 0.01
+
+
+def test_ill_patients_abdomens_reach_the_batch_labelled_healthy(examples):
+    canvases = torch.full_like(examples.canvases, 10)
+    canvases[~examples.healthy] = 255
+    measures = (Measures(brightness=100),) * len(canvases)
+    examples = replace(examples, canvases=canvases, measures=measures)
+    recipe = replace(DEFAULT, augmentation=Augmentation(), painting=replace(NOTHING, base=1))
+    batch = Feed(examples, recipe, 0, torch.device("cpu")).batch(0)
+    assert batch.images[batch.labels == 1].max() > 250
+
+
 @pytest.mark.parametrize("disease", ["covid", "other"])
 def test_every_slice_relabelled_as_ill_shows_a_lesion_in_the_lung(examples, disease):
     change, labels, canvas = painted(examples, **{disease: 1})

@@ -129,18 +129,21 @@ def test_fine_tuning_keeps_what_the_checkpoint_learnt_and_saw(data, trained, tmp
         "--classes",
         "healthy",
         "other",
-        "--canvas",
-        "64",
-        "96",
     ]
-    assert main([*command, f"--start-from={trained}"]) == 0
-    before, after = (
-        Checkpoint.load(folder / "covid_densenet.safetensors") for folder in (trained, tmp_path)
+    name, start = "covid_densenet.safetensors", tmp_path / "start.safetensors"
+    first_run = Checkpoint.load(trained / name)
+    before = replace(
+        first_run, training_slices=frozenset({bytes(len(min(first_run.training_slices)))})
     )
+    before.save(start)
+    assert main([*command, f"--start-from={start}"]) == 0
+    after = Checkpoint.load(tmp_path / name)
+    assert after.canvas == CanvasSize(64, 96)
     torch.testing.assert_close(after.network.trunk.state_dict(), before.network.trunk.state_dict())
     assert torch.equal(after.network.classifier.weight, before.network.classifier.weight[1:])
     assert torch.equal(after.network.classifier.bias, before.network.classifier.bias[1:])
-    assert after.training_slices == before.training_slices
+    assert after.training_slices > before.training_slices
+    assert len(after.training_slices & first_run.training_slices) == 8
     assert after.training["started_from"]["training"] == before.training
     first, second = (each.training["recipe"] for each in (before, after))
     assert (second["learning_rate"], second["scales"]) == (first["learning_rate"] / 2, [1])
@@ -159,6 +162,16 @@ def test_a_stored_run_of_the_papers_recipe_keeps_its_fingerprint():
     examples = SimpleNamespace(**dict.fromkeys(("canvases", "labels", "people"), torch.arange(3)))
     found = _fingerprint("covid_resnet", examples, Settings(RECIPES["paper"], ()), None)
     assert found == "13461b380c4962d2cc21fbe79b2c2c877cc4675ec736c37578f658c035762ee7"
+
+
+def test_a_run_that_paints_is_known_by_its_class_names():
+    columns = dict.fromkeys(("canvases", "labels", "people"), torch.arange(3))
+    settings = Settings(RECIPES["default"], ())
+    found = {
+        _fingerprint("covid_resnet", SimpleNamespace(classes=names, **columns), settings, None)
+        for names in (("healthy", "other"), ("healthy", "pneumonia"))
+    }
+    assert len(found) == 2
 
 
 def test_the_default_batch_grows_to_feed_every_process(options, monkeypatch):
@@ -233,7 +246,7 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
     assert result.stderr.count("epoch 2/2") == len(list(tmp_path.glob("*.calibration"))) == 1
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["weights"], second["weights"])
-    assert first["batch sizes"] == second["batch sizes"] == [2] * 6
+    assert first["batch sizes"] == second["batch sizes"] == [2] * 4 + [2 * 2] * 2  # two views
     together, alone = (
         load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
     )
