@@ -35,6 +35,13 @@ class Decoded:
 
     slice: Slice
     size: CanvasSize
+    # Its DICOM series, or else the volume that it was cut from.
+    scan: str | None
+
+    @classmethod
+    def read(cls, source: Source, size: CanvasSize) -> "Decoded":
+        found = read_slice(source.read())
+        return cls(found, size, found.series or source.volume)
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -82,7 +89,7 @@ def _slices(sources: Iterable[Source], size: CanvasSize) -> Iterator[tuple[Sourc
     empty = True
     for source in sources:
         try:
-            found = Decoded(read_slice(source.read()), size)
+            found = Decoded.read(source, size)
         except SkippedError:
             continue
         except RefusedError as refusal:
@@ -91,16 +98,16 @@ def _slices(sources: Iterable[Source], size: CanvasSize) -> Iterator[tuple[Sourc
             continue
         if (position := found.slice.position) is not None:
             if not passes(found.prepared.measures, ScreenLimits()):
-                refused.append((source, found.slice.series, position))
+                refused.append((source, found.scan, position))
                 continue
-            passed[found.slice.series].append(position)
+            passed[found.scan].append(position)
         empty = False
         yield source, found
-    for source, series, position in refused:
+    for source, scan, position in refused:
         if empty:
             yield source, None
-        elif series in passed and min(passed[series]) < position < max(passed[series]):
-            yield source, Decoded(read_slice(source.read()), size)
+        elif scan in passed and min(passed[scan]) < position < max(passed[scan]):
+            yield source, Decoded.read(source, size)
 
 
 def class_name(text: str) -> str:

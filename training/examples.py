@@ -65,7 +65,7 @@ def load_examples(
                     astuple(prepared.box),
                     classes.index(entry.folder.label),
                     people.setdefault(entry.person, len(people)),
-                    studies.setdefault((entry.folder, found.slice.series), len(studies)),
+                    studies.setdefault((entry.folder, found.scan), len(studies)),
                     np.nan if position is None else position,
                 )
             )

@@ -6,9 +6,11 @@ import pytest
 from PIL import Image
 
 from covidnets.errors import DataError
+from covidnets.imaging.canvas import CanvasSize
 from covidnets.training.dataset import classes_of, find_folders, read_folders
+from covidnets.training.examples import load_examples
 from covidnets.training.same_person import find_people
-from covidnets.training.split_file import read_split, write_split
+from covidnets.training.split_file import Entry, read_split, write_split
 from covidnets.training.splitting import make_split
 from tests import scans
 
@@ -44,6 +46,15 @@ def test_scanner_slices_without_lung_and_empty_folders_are_left_out(tmp_path):
         ("healthy", 2),
     ]
     assert find_people(folders) == [folders[1:]]
+
+
+def test_each_volume_in_a_patients_folder_is_a_study(tmp_path):
+    for name in ("covid/a/first.nii", "covid/a/second.nii", "healthy/b/first.nii"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        scans.write_nifti(tmp_path / name, count=2)
+    entries = [Entry(folder, folder.name, False) for folder in find_folders(tmp_path)]
+    examples = load_examples(entries, ("covid", "healthy"), CanvasSize(), "validation")
+    assert examples.studies.tolist() == [0, 0, 1, 1, 2, 2]
 
 
 def test_refused_scanner_slices_count_within_the_lungs_and_where_none_passes(tmp_path):
