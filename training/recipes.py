@@ -26,6 +26,8 @@ class Recipe:
     # At full size, each slice is shown as two unlike scanners would give it. This weighs the
     # difference between the two answers.
     consistency: float = 0
+    # Smoothing and consistency leave a network too unsure, which a fitted temperature undoes.
+    fit_temperature: bool = False
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)
@@ -63,6 +65,7 @@ RECIPES = {
         painting=Painting(base=0.25, apex=0.1, covid=0.22, other=0.14),
         clear_share=0.15,
         consistency=0.7,
+        fit_temperature=True,
         scales=(0.625, 0.75, 0.75, 1, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.

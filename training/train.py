@@ -26,6 +26,7 @@ from covidnets.training.pretrained import inherit, local_file, parent_weights, t
 from covidnets.training.recipes import Recipe
 from covidnets.training.split_file import Entry, read_split, write_split
 from covidnets.training.splitting import make_split
+from covidnets.training.temperature import fit_temperature
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ _UNUSED = (
     ("painting", None),
     ("clear_share", 0),
     ("consistency", 0),
+    ("fit_temperature", False),
 )
 
 
@@ -174,6 +176,8 @@ def _train_one(
     fit(network, training, validation, recipe, seed, SavedState(state, run))
     with ranks.first_rank_only() as first:
         if first:
+            if recipe.fit_temperature:
+                facts["temperature"] = fit_temperature(network, validation)
             Checkpoint(network, training.classes, settings.canvas, seen, facts).save(path)
             state.unlink(missing_ok=True)
             log.info("wrote %s", path)

@@ -140,8 +140,9 @@ def test_fine_tuning_keeps_what_the_checkpoint_learnt_and_saw(data, trained, tmp
     after = Checkpoint.load(tmp_path / name)
     assert after.canvas == CanvasSize(64, 96)
     torch.testing.assert_close(after.network.trunk.state_dict(), before.network.trunk.state_dict())
-    assert torch.equal(after.network.classifier.weight, before.network.classifier.weight[1:])
-    assert torch.equal(after.network.classifier.bias, before.network.classifier.bias[1:])
+    for name, kept in after.network.classifier.named_parameters():
+        earlier = before.network.classifier.get_parameter(name)[1:]
+        torch.testing.assert_close(kept * after.training["temperature"], earlier)
     assert after.training_slices > before.training_slices
     assert len(after.training_slices & first_run.training_slices) == 8
     assert after.training["started_from"]["training"] == before.training
