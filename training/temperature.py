@@ -26,5 +26,5 @@ def fit_temperature(network: Network, validation: Examples) -> float:
     temperature = float(np.exp(minimize_scalar(loss, bounds=(-2, 2)).x))
     with torch.no_grad():
         for parameter in network.classifier.parameters():
-            parameter /= temperature
+            parameter.div_(temperature)
     return temperature
