@@ -169,7 +169,12 @@ def test_an_interrupted_client_leaves_no_private_server(exported, tmp_path, numb
     before = leftovers()
     command = [*COVIDNETS, "predict", tmp_path, "--repository", exported]
     with subprocess.Popen(
-        command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        command,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as client:
         parent = psutil.Process(client.pid)
         wait_until(lambda: len(parent.children(recursive=True)) >= processes)
