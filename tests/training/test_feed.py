@@ -76,7 +76,7 @@ def test_only_a_consistent_recipe_shows_slices_twice_and_only_at_full_size(examp
     assert [feed.batch(step).images.shape[1] for step in range(len(feed))] == views
 
 
-def test_only_a_front_without_lung_or_haze_counts_as_an_abdomen(examples):
+def test_only_a_front_without_lung_or_haze_counts_as_an_abdomen():
     canvases = torch.full((4, 100, 140), 200, dtype=torch.uint8)
     canvases[:, 70:90] = 110  # disease behind the graft does no harm
     canvases[:, 20:28, 90:100] = 40  # nor does gas
