@@ -16,9 +16,9 @@ import tritonclient.grpc as triton
 from covidnets.errors import RefusedError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import read_slice
 from covidnets.imaging.screen import ScreenLimits, screen
-from tests import scans
+from covidnets.scans.reading import read_slice
+from tests import samples as scans
 from tests.models import picture
 from tests.servers import inputs_of, rows
 

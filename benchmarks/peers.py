@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 from torch.fx.experimental.optimization import fuse
 
-from covidnets.training.networks import normalise
+from covidnets.networks.architectures import normalise
 
 # Importing OpenVINO reports home, unless its telemetry package cannot be imported.
 sys.modules["openvino_telemetry"] = None

@@ -25,8 +25,8 @@ from covidnets.export.rewrites import rewritten
 from covidnets.export.to_onnx import reference_outputs
 from covidnets.imaging.canvas import CanvasSize, fit
 from covidnets.imaging.phantom import draw_phantom
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.networks import ARCHITECTURES, Network
+from covidnets.networks.architectures import ARCHITECTURES, Network
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.training.pretrained import parent_weights, transfer
 from covidnets.weights import SHIPPED
 

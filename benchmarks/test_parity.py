@@ -11,8 +11,8 @@ import pytest
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.protocol import MAX_BATCH, REFUSAL_AS_ROW
-from covidnets.training.dataset import find_folders, read_folders
-from covidnets.training.split_file import read_split
+from covidnets.training.data.folders import find_folders, read_folders
+from covidnets.training.data.split_file import read_split
 from covidnets.weights import SHIPPED
 from tests.models import canvases_of, pytorch_probabilities
 from tests.servers import inputs_of, rows

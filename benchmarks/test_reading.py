@@ -17,9 +17,9 @@ import pytest
 
 from benchmarks.plain_reading import SIZE, with_pydicom_and_scipy
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import read_slice
-from covidnets.imaging.slices import lung_window
-from tests import scans
+from covidnets.scans.reading import read_slice
+from covidnets.scans.slices import lung_window
+from tests import samples as scans
 
 STORAGE = {"uncompressed": "explicit", "jpeg-lossless": "jpeg-lossless"}
 
@@ -136,8 +136,8 @@ CONTAINERS = {
 SPLIT = """
 import json, pathlib, re, sys, time
 import nibabel, pydicom  # Their import time would flatter the smaller study.
-from covidnets.client.sources import find_sources
-from covidnets.imaging.reading import read_slice
+from covidnets.scans.sources import find_sources
+from covidnets.scans.reading import read_slice
 
 start = time.process_time()
 sources = []

@@ -14,9 +14,9 @@ from benchmarks.load import dicom_slices, drive, over_grpc, over_http, pictures
 from benchmarks.race import Entrant, fastest, race
 from benchmarks.stopwatch import replayed, report
 from covidnets.export.to_onnx import reference_outputs
+from covidnets.networks.checkpoint import load_ensemble
 from covidnets.repository import Repository
 from covidnets.server.cores import available_cores
-from covidnets.training.checkpoint import load_ensemble
 from covidnets.weights import SHIPPED
 from tests.models import canvases_of
 from tests.soak import memory_mb

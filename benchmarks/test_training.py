@@ -17,11 +17,11 @@ from benchmarks.load import pictures
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.screen import Measures
+from covidnets.networks.architectures import IMAGENET_MEAN, IMAGENET_STD, Network
 from covidnets.server.cores import available_cores
 from covidnets.training import loop
-from covidnets.training.examples import Examples, best_device
+from covidnets.training.data.examples import Examples, best_device
 from covidnets.training.feed import Feed
-from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
 from covidnets.training.recipes import RECIPES
 from tests.models import CLASSES, PAIR, canvases_of
 

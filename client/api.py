@@ -20,7 +20,6 @@ from covidnets.client.results import (
     SliceResult,
     StudyResult,
 )
-from covidnets.client.sources import Source, find_sources, sources_in
 from covidnets.client.studies import Group, group_studies, in_study_order
 from covidnets.client.transport import Replica, Tls, Transport
 from covidnets.errors import (
@@ -39,6 +38,7 @@ from covidnets.protocol import (
     SliceRecord,
     Verdict,
 )
+from covidnets.scans.sources import Source, find_sources, sources_in
 
 Input = str | PathLike[str] | bytes
 _BYTES_IN_FLIGHT = 64 << 20
@@ -77,7 +77,7 @@ class Client:
         with ExitStack() as stack:
             if url is None:
                 require("server")
-                from covidnets.server.private import private_server
+                from covidnets.app.private_server import private_server
 
                 url = stack.enter_context(private_server(repository))
             urls = url.replace(",", " ").split() if isinstance(url, str) else url

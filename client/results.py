@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from covidnets.client.sources import Source
 from covidnets.errors import CovidNetsError
 from covidnets.protocol import ModelInfo, SliceRecord, Status
+from covidnets.scans.sources import Source
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -7,9 +7,9 @@ from covidnets.errors import CovidNetsError
 
 if TYPE_CHECKING:
     from covidnets.client.api import Client
-    from covidnets.client.output import write_output
     from covidnets.client.results import Prediction, SliceResult, StudyResult
     from covidnets.client.transport import Tls
+    from covidnets.reports.output import write_output
 
 __all__ = [
     "Client",
@@ -23,12 +23,12 @@ __all__ = [
 
 # Imported on first use, so that the command line and the server's steps start without gRPC.
 _HOMES = {
-    "Client": "api",
-    "Prediction": "results",
-    "SliceResult": "results",
-    "StudyResult": "results",
-    "Tls": "transport",
-    "write_output": "output",
+    "Client": "client.api",
+    "Prediction": "client.results",
+    "SliceResult": "client.results",
+    "StudyResult": "client.results",
+    "Tls": "client.transport",
+    "write_output": "reports.output",
 }
 
 if not TYPE_CHECKING:
@@ -36,4 +36,4 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'covidnets' has no attribute {name!r}")
-        return getattr(import_module(f"covidnets.client.{_HOMES[name]}"), name)
+        return getattr(import_module(f"covidnets.{_HOMES[name]}"), name)

@@ -1,5 +1,5 @@
 import sys
 
-from covidnets.cli import main
+from covidnets.commands.main import main
 
 sys.exit(main())

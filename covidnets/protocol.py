@@ -19,6 +19,7 @@ NO_VALUE = -1.0
 
 Status = Literal["ok", "skipped", "error"]
 Probability = Annotated[float, Meta(ge=0, le=1)]
+Percent = Annotated[float, Meta(ge=0, le=100)]
 # Top, left, height and width, in pixels.
 Rectangle = tuple[int, int, int, int]
 
@@ -53,6 +54,8 @@ class SliceRecord(Struct, omit_defaults=True):
     label: str | None = None
     probabilities: dict[str, Probability] | None = None
     member_probabilities: tuple[tuple[Probability, ...], ...] = ()
+    # The share of the lung that is opaque. None from a model without that output.
+    opacity_percent: Percent | None = None
     # How far the slice lies from the validation slices; a typical one of those scores 1.
     novelty: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     # Aerated lung over the body's area. Not measured for callers who send canvases.

@@ -25,8 +25,8 @@ from covidnets.files import sha256_of
 from covidnets.protocol import ModelInfo
 
 if TYPE_CHECKING:
-    from covidnets.calibration import Calibration
     from covidnets.engines import Engine
+    from covidnets.verdict.calibration import Calibration
 
 TEMPLATES = Path(covidnets.model_repository.__file__).parent
 MANIFEST = "release.json"
@@ -99,7 +99,7 @@ class Version:
             raise EngineError(f"{error}. {REBUILD}") from None
 
     def calibration(self) -> "Calibration":
-        from covidnets.calibration import Calibration
+        from covidnets.verdict.calibration import Calibration
 
         calibrated = self.model.calibration_sha256
         return Calibration.load(self.path / CALIBRATION) if calibrated else Calibration()

@@ -55,7 +55,7 @@ def _read(path: Path) -> Graph:
 def _trace(path: Path) -> onnx.ModelProto:
     require("train")
     from covidnets.export.to_onnx import to_onnx
-    from covidnets.training.checkpoint import Checkpoint
+    from covidnets.networks.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.load(path)
     model = to_onnx(checkpoint.network, checkpoint.canvas)

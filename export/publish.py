@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 from google.protobuf import text_format
 
-from covidnets.calibration import Calibration
 from covidnets.errors import DataError, ExportError
 from covidnets.export import configs, engines
 from covidnets.export.members import Graph, read_graphs
@@ -27,6 +26,7 @@ from covidnets.repository import (
     software_digest,
 )
 from covidnets.server.binary import installed_triton
+from covidnets.verdict.calibration import Calibration
 from covidnets.weights import SHIPPED, calibration_name, checkpoints_in
 
 log = logging.getLogger(__name__)

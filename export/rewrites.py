@@ -17,7 +17,7 @@ from torchvision.models.resnet import Bottleneck
 from covidnets.engines import INPUT, OUTPUTS
 from covidnets.errors import ExportError
 from covidnets.imaging.canvas import PADDING, CanvasSize
-from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD, Network
+from covidnets.networks.architectures import IMAGENET_MEAN, IMAGENET_STD, Network
 
 Array = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ from covidnets.engines import Outputs
 from covidnets.export.gate import Reference, gate_canvases
 from covidnets.export.rewrites import rewritten
 from covidnets.imaging.canvas import CanvasSize, Grey
-from covidnets.training.networks import Network, normalise
+from covidnets.networks.architectures import Network, normalise
 
 
 def to_onnx(network: Network, canvas: CanvasSize) -> onnx.ModelProto:

@@ -7,10 +7,10 @@ import numpy as np
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import read_slice
 from covidnets.probability import softmax
 from covidnets.repository import Repository
-from tests.scans import picture_bytes
+from covidnets.scans.reading import read_slice
+from tests.samples import picture_bytes
 
 CANVAS = CanvasSize(64, 96)
 CLASSES = ("covid", "healthy", "other")
@@ -29,7 +29,7 @@ def canvases_of(files, size=CANVAS):
 def random_network(architecture, seed=0, classes=3, size=CANVAS):
     import torch
 
-    from covidnets.training.networks import Network
+    from covidnets.networks.architectures import Network
 
     torch.manual_seed(seed)
     network = Network(architecture, classes)
@@ -50,7 +50,7 @@ def random_network(architecture, seed=0, classes=3, size=CANVAS):
 
 
 def write_checkpoints(folder, architectures=PAIR, seed=0, classes=CLASSES, size=CANVAS):
-    from covidnets.training.checkpoint import Checkpoint
+    from covidnets.networks.checkpoint import Checkpoint
 
     paths = [folder / f"{name}.safetensors" for name in architectures]
     for path in paths:
@@ -66,7 +66,7 @@ def export(root, checkpoints):
 
 def pytorch_probabilities(checkpoints, files):
     from covidnets.export.to_onnx import reference_outputs
-    from covidnets.training.checkpoint import load_ensemble
+    from covidnets.networks.checkpoint import load_ensemble
 
     members = load_ensemble(checkpoints)
     canvases = canvases_of(files, members[0].canvas)

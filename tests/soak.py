@@ -9,7 +9,7 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from tests import scans
+from tests import samples as scans
 from tests.models import picture
 from tests.servers import PATIENCE, inputs_of, rows
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from covidnets import Client
+from covidnets.networks.checkpoint import load_ensemble
 from covidnets.repository import Repository
-from covidnets.training.checkpoint import load_ensemble
-from covidnets.training.dataset import find_folders
-from covidnets.training.split_file import read_split
+from covidnets.training.data.folders import find_folders
+from covidnets.training.data.split_file import read_split
 from covidnets.weights import SHIPPED
 from tests.models import pytorch_probabilities
 from tests.servers import run

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from covidnets.errors import UsageError
 from covidnets.training import ranks
-from covidnets.training.abdomens import Abdomens
-from covidnets.training.augment import augment
-from covidnets.training.draws import Draws
-from covidnets.training.examples import Examples
-from covidnets.training.painting import COVID, OTHER, paint
+from covidnets.training.augment.abdomens import Abdomens
+from covidnets.training.augment.acquisition import augment
+from covidnets.training.augment.draws import Draws
+from covidnets.training.augment.painting import COVID, OTHER, paint
+from covidnets.training.data.examples import Examples
 from covidnets.training.recipes import Recipe
 
 

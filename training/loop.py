@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from covidnets.errors import DataError
 from covidnets.files import write_atomically
+from covidnets.networks.architectures import Network
 from covidnets.training import ranks
-from covidnets.training.examples import Examples, best_device, score
+from covidnets.training.data.examples import Examples, best_device, score
 from covidnets.training.feed import Feed
 from covidnets.training.loss import loss_of
-from covidnets.training.networks import Network
 from covidnets.training.recipes import Recipe
 
 log = logging.getLogger(__name__)

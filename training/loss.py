@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from covidnets.study import HEALTHY
 from covidnets.training.feed import Batch
 from covidnets.training.recipes import Recipe
+from covidnets.verdict.rule import HEALTHY
 
 
 def loss_of(logits: Tensor, batch: Batch, classes: Sequence[str], recipe: Recipe) -> Tensor:

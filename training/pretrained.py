@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from covidnets.errors import DataError
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.networks import ARCHITECTURES, Network
+from covidnets.networks.architectures import ARCHITECTURES, Network
+from covidnets.networks.checkpoint import Checkpoint
 
 
 def local_file(architecture: str, path: Path) -> Path:

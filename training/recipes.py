@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from covidnets.training.augment import Augmentation
-from covidnets.training.painting import Painting
+from covidnets.training.augment.acquisition import Augmentation
+from covidnets.training.augment.painting import Painting
 
 
 @dataclass(frozen=True)

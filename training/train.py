@@ -15,18 +15,18 @@ import torch
 from covidnets.errors import DataError, UsageError
 from covidnets.files import remove_partial_files, sha256_of
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.study import HEALTHY
+from covidnets.networks.architectures import Network, architecture_named
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.training import ranks
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import find_folders
-from covidnets.training.examples import Examples, load_examples
+from covidnets.training.data.examples import Examples, load_examples
+from covidnets.training.data.folders import find_folders
+from covidnets.training.data.split_file import Entry, read_split, write_split
+from covidnets.training.data.splitting import make_split
+from covidnets.training.evaluation.temperature import fit_temperature
 from covidnets.training.loop import SavedState, fit
-from covidnets.training.networks import Network, architecture_named
 from covidnets.training.pretrained import inherit, local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
-from covidnets.training.split_file import Entry, read_split, write_split
-from covidnets.training.splitting import make_split
-from covidnets.training.temperature import fit_temperature
+from covidnets.verdict.rule import HEALTHY
 
 log = logging.getLogger(__name__)
 

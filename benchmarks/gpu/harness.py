@@ -14,8 +14,8 @@ from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
 from covidnets.export.gate import Reference
 from covidnets.export.to_onnx import to_onnx
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.networks import Network
+from covidnets.networks.architectures import Network
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.weights import SHIPPED
 
 # Enough launches in a graph to hide the cost of starting it and waiting for it.

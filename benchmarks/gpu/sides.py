@@ -9,7 +9,7 @@ from torch.fx.experimental.optimization import fuse
 from covidnets.engines import cuda, fused_gpu, nvidia, tensorrt
 from covidnets.export.half import to_half
 from covidnets.export.tensorrt import build_plan
-from covidnets.training.networks import IMAGENET_MEAN, IMAGENET_STD
+from covidnets.networks.architectures import IMAGENET_MEAN, IMAGENET_STD
 
 FUSED = "fused-gpu"
 

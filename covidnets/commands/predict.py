@@ -13,7 +13,7 @@ from covidnets.commands import Commands, add_repository, command, positive
 from covidnets.errors import CovidNetsError, UsageError
 
 if TYPE_CHECKING:
-    from covidnets.client.sources import Source
+    from covidnets.scans.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _add_options(parser: ArgumentParser) -> None:
 
 def predict(options: Namespace) -> int:
     """classify slices and studies"""
-    from covidnets.client.sources import find_sources
+    from covidnets.scans.sources import find_sources
 
     if not any(path.exists() for path in options.paths):
         raise UsageError(f"no such file or folder: {', '.join(map(str, options.paths))}")
@@ -77,8 +77,8 @@ def demo(options: Namespace) -> int:
     """classify a synthetic chest phantom, to check an installation"""
     from PIL import Image
 
-    from covidnets.client.sources import sources_in
     from covidnets.imaging.phantom import draw_phantom
+    from covidnets.scans.sources import sources_in
 
     log.info("This slice is synthetic: a chest phantom drawn by code. Its label means nothing.")
     buffer = io.BytesIO()
@@ -88,10 +88,10 @@ def demo(options: Namespace) -> int:
 
 def _classify(sources: "list[Source]", options: Namespace) -> int:
     from covidnets.client.api import Client
-    from covidnets.client.formats import FORMATS, NOTICE
-    from covidnets.client.output import check_output, write_output
     from covidnets.client.results import InterruptedPredictionError
     from covidnets.client.transport import Tls
+    from covidnets.reports.formats import FORMATS, NOTICE
+    from covidnets.reports.output import check_output, write_output
 
     if options.output:
         check_output(options.output, options.dicom)

@@ -27,9 +27,9 @@ def add_commands(commands: Commands) -> None:
 def serve(options: Namespace) -> None:
     """run Triton on gRPC and HTTP until stopped"""
     require("server")
+    from covidnets.app.first_use import version_to_serve
     from covidnets.repository import Repository
     from covidnets.server.endpoints import Endpoints, ServerTls
-    from covidnets.server.first_use import version_to_serve
     from covidnets.server.service import Service
 
     files = options.tls_cert, options.tls_key, options.tls_client_ca

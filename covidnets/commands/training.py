@@ -12,7 +12,7 @@ from covidnets.commands import Commands, command, positive
 from covidnets.errors import DataError, UsageError
 from covidnets.extras import require
 from covidnets.files import sha256_of, write_atomically
-from covidnets.training.paper import ENSEMBLES, NETWORKS, TASKS
+from covidnets.training.paper.published import ENSEMBLES, NETWORKS, TASKS
 
 if TYPE_CHECKING:
     from covidnets.training.train import Settings
@@ -113,9 +113,9 @@ def _epochs(text: str) -> float:
 def split(options: Namespace) -> None:
     """divide a data set's people between training, validation folds and test"""
     require("train")
-    from covidnets.training.dataset import find_folders
-    from covidnets.training.split_file import write_split
-    from covidnets.training.splitting import make_split
+    from covidnets.training.data.folders import find_folders
+    from covidnets.training.data.split_file import write_split
+    from covidnets.training.data.splitting import make_split
 
     _refuse_to_overwrite(options.output)
     if not 0 <= options.test_share < 1:
@@ -130,8 +130,8 @@ def train(options: Namespace) -> None:
     """train and calibrate an ensemble; run it again to resume"""
     settings = _settings(options)
     from covidnets.training import ranks
-    from covidnets.training.calibrate import calibrate
-    from covidnets.training.dataset import classes_of
+    from covidnets.training.data.folders import classes_of
+    from covidnets.training.evaluation.calibrate import calibrate
     from covidnets.training.train import run_folder, train_networks
 
     with run_folder(options.output, options.data, options.split, options.seed) as entries:
@@ -144,11 +144,11 @@ def train(options: Namespace) -> None:
 def calibrate(options: Namespace) -> None:
     """fit an ensemble's thresholds and calibration on validation patients"""
     require("train")
-    from covidnets.training.calibrate import calibrate
-    from covidnets.training.checkpoint import load_ensemble
-    from covidnets.training.dataset import find_folders
-    from covidnets.training.examples import load_examples
-    from covidnets.training.split_file import read_split
+    from covidnets.networks.checkpoint import load_ensemble
+    from covidnets.training.data.examples import load_examples
+    from covidnets.training.data.folders import find_folders
+    from covidnets.training.data.split_file import read_split
+    from covidnets.training.evaluation.calibrate import calibrate
     from covidnets.training.train import validation_entries
     from covidnets.weights import checkpoints_in
 
@@ -165,12 +165,12 @@ def evaluate(options: Namespace) -> None:
     require("train", "export", "server")
     import msgspec
 
+    from covidnets.app import evaluation as evaluate
     from covidnets.client.api import Client
     from covidnets.export.publish import export
+    from covidnets.networks.checkpoint import load_ensemble
     from covidnets.repository import Repository
-    from covidnets.training import evaluate
-    from covidnets.training.checkpoint import load_ensemble
-    from covidnets.training.tables import evaluation_text
+    from covidnets.training.evaluation.tables import evaluation_text
     from covidnets.weights import checkpoints_in
 
     _refuse_to_overwrite(options.output)
@@ -197,7 +197,7 @@ def evaluate(options: Namespace) -> None:
 def reproduce(options: Namespace) -> None:
     """run the paper's whole study; run it again to resume"""
     settings = _settings(options)
-    from covidnets.training.reproduce import reproduce
+    from covidnets.training.paper.reproduce import reproduce
     from covidnets.training.train import run_folder
 
     with run_folder(options.output, options.data, options.split, options.seed) as entries:
@@ -208,7 +208,7 @@ def reproduce(options: Namespace) -> None:
 def _settings(options: Namespace) -> "Settings":
     require("train")
     from covidnets.imaging.canvas import CanvasSize
-    from covidnets.training.checkpoint import Checkpoint
+    from covidnets.networks.checkpoint import Checkpoint
     from covidnets.training.ranks import world_size
     from covidnets.training.recipes import RECIPES
     from covidnets.training.train import Settings

@@ -1,1 +1,1 @@
-"""From file bytes to the canvas that the networks read."""
+"""Slice to canvas: finding the lungs, cropping, and screening out what is not a chest."""

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 from covidnets.imaging.canvas import Grey
-from covidnets.imaging.slices import Values, lung_window
+from covidnets.scans.slices import Values, lung_window
 
 _SIDE = 512
 _AIR, _LUNG, _FAT, _MUSCLE, _BLOOD, _MARROW, _BONE = -1000, -850, -100, 45, 55, 220, 650

@@ -11,7 +11,7 @@ from covidnets.imaging.lungs import Anatomy, find_anatomy
 from covidnets.imaging.masks import area, bounds, edge_share, filled, largest, opened, shrink
 from covidnets.imaging.measures import measure
 from covidnets.imaging.screen import Measures
-from covidnets.imaging.slices import Slice
+from covidnets.scans.slices import Slice
 
 # About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
 _WORKING_SIDE = 160

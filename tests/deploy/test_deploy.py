@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from covidnets.cli import build_parser
+from covidnets.commands.main import build_parser
 from tests.models import picture
 from tests.servers import free_ports, http, wait_until
 

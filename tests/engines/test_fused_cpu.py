@@ -23,8 +23,8 @@ from covidnets.export.gate import LIMITS, differences, gate_canvases
 from covidnets.export.rewrites import rewritten
 from covidnets.export.to_onnx import reference_outputs
 from covidnets.imaging.canvas import CanvasSize, fit
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.networks import ARCHITECTURES, Network
+from covidnets.networks.architectures import ARCHITECTURES, Network
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.weights import SHIPPED
 from tests.plan_reference import run_in_pytorch
 

@@ -9,7 +9,7 @@ from covidnets.export import gate
 from covidnets.export.engines import build_and_gate
 from covidnets.export.to_onnx import to_onnx
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.training.networks import ARCHITECTURES
+from covidnets.networks.architectures import ARCHITECTURES
 from tests.models import CANVAS, random_network
 
 

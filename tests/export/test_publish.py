@@ -7,11 +7,11 @@ import onnx
 import pytest
 from tritonclient.grpc import model_config_pb2
 
+from covidnets.app.first_use import version_to_serve
 from covidnets.errors import UsageError
 from covidnets.export import configs, engines
 from covidnets.protocol import MAX_BATCH
 from covidnets.repository import Repository, Version, software_digest
-from covidnets.server.first_use import version_to_serve
 from tests.models import CANVAS, export, write_checkpoints
 from tests.servers import COVIDNETS, run, wait_until
 
@@ -34,7 +34,8 @@ def assert_whole(repository, number):
 
 
 def test_building_and_gating_from_onnx_needs_no_torch(repository):
-    code = "import sys; from covidnets.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    code = "import sys; from covidnets.commands.main import main; "
+    code += "sys.exit(main() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, *command(repository)], check=True)
     first, second = Repository(repository).versions()
     assert first.model.id == second.model.id

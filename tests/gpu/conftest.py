@@ -6,7 +6,7 @@ import pytest
 from covidnets.engines import fused_gpu, nvidia, tensorrt
 from covidnets.export.to_onnx import to_onnx
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.training.checkpoint import Checkpoint
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.weights import SHIPPED
 from tests.gpu import rehearsal, running
 

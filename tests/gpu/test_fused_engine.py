@@ -18,7 +18,7 @@ from covidnets.errors import EngineError, ExportError
 from covidnets.export import fused_gpu
 from covidnets.export.rewrites import rewritten
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.training.networks import Network
+from covidnets.networks.architectures import Network
 from tests.gpu import plans, rehearsal
 
 LAUNCHES = {

@@ -9,10 +9,10 @@ from covidnets.errors import SkippedError
 from covidnets.imaging.canvas import Box, CanvasSize, fit
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import Slice, read_slice
 from covidnets.imaging.screen import ScreenLimits, screen
-from covidnets.imaging.slices import lung_window
-from tests.scans import chest
+from covidnets.scans.reading import Slice, read_slice
+from covidnets.scans.slices import lung_window
+from tests.samples import chest
 
 SIZE = CanvasSize()
 HU = chest()

@@ -13,10 +13,10 @@ from covidnets.errors import SkippedError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import Slice, read_slice
 from covidnets.imaging.screen import Measures, ScreenLimits, fit_limits, screen
-from covidnets.imaging.slices import lung_window
-from tests.scans import chest, ct_dataset, dicom_bytes, picture_bytes
+from covidnets.scans.reading import Slice, read_slice
+from covidnets.scans.slices import lung_window
+from tests.samples import chest, ct_dataset, dicom_bytes, picture_bytes
 
 HU = chest(1)
 GREY = lung_window(HU)

@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from covidnets import Client
 from covidnets.imaging.phantom import draw_phantom
-from tests import scans
+from tests import samples as scans
 from tests.models import CANVAS, CLASSES, canvases_of, picture, pytorch_probabilities
 from tests.servers import http, rows
 

@@ -11,9 +11,9 @@ import pytest
 
 from covidnets import Client
 from covidnets.client.results import InterruptedPredictionError
-from covidnets.client.sources import Source
+from covidnets.scans.sources import Source
 from covidnets.server.process import is_alive
-from tests import scans
+from tests import samples as scans
 from tests.models import canvases_of, picture
 from tests.servers import COVIDNETS, PATIENCE, Server, inputs_of, leftovers, rows, wait_until
 from tests.soak import soak

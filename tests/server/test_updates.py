@@ -9,7 +9,7 @@ import numpy as np
 
 from covidnets import Client
 from covidnets.imaging.canvas import CanvasSize
-from tests import scans
+from tests import samples as scans
 from tests.models import export, picture, pytorch_probabilities, write_checkpoints
 from tests.servers import Server, run, wait_until
 

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from covidnets.cli import main
+from covidnets.commands.main import main
 from covidnets.training import loop, ranks, train
 
 

@@ -8,16 +8,16 @@ from torch.nn import functional as F
 
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.screen import Measures
-from covidnets.training.abdomens import Abdomens
-from covidnets.training.augment import Augmentation, augment
-from covidnets.training.dataset import find_folders
-from covidnets.training.draws import Draws
-from covidnets.training.examples import load_examples
+from covidnets.training.augment.abdomens import Abdomens
+from covidnets.training.augment.acquisition import Augmentation, augment
+from covidnets.training.augment.draws import Draws
+from covidnets.training.augment.painting import Painting, paint
+from covidnets.training.data.examples import load_examples
+from covidnets.training.data.folders import find_folders
+from covidnets.training.data.split_file import read_split
 from covidnets.training.feed import Batch, Feed
 from covidnets.training.loss import loss_of
-from covidnets.training.painting import Painting, paint
 from covidnets.training.recipes import RECIPES
-from covidnets.training.split_file import read_split
 from tests.models import CLASSES
 
 DEFAULT = RECIPES["default"]

@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from covidnets.study import Slices, doubts, weigh
-from covidnets.training.calibrate import fit_rule, fit_space
-from covidnets.training.metrics import NO_ANSWER, Answers, confusion, headline, intervals, per_class
-from covidnets.training.shortcuts import guess_from_size
+from covidnets.training.evaluation.calibrate import fit_rule, fit_space
+from covidnets.training.evaluation.metrics import (
+    NO_ANSWER,
+    Answers,
+    confusion,
+    headline,
+    intervals,
+    per_class,
+)
+from covidnets.training.evaluation.shortcuts import guess_from_size
+from covidnets.verdict.rule import Slices, doubts, weigh
 
 
 def answers(classes, count=300):

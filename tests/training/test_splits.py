@@ -7,12 +7,12 @@ from PIL import Image
 
 from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.training.dataset import classes_of, find_folders, read_folders
-from covidnets.training.examples import load_examples
-from covidnets.training.same_person import find_people
-from covidnets.training.split_file import Entry, read_split, write_split
-from covidnets.training.splitting import make_split
-from tests import scans
+from covidnets.training.data.examples import load_examples
+from covidnets.training.data.folders import classes_of, find_folders, read_folders
+from covidnets.training.data.same_person import find_people
+from covidnets.training.data.split_file import Entry, read_split, write_split
+from covidnets.training.data.splitting import make_split
+from tests import samples as scans
 
 
 def test_the_download_is_read_with_its_traps(data):

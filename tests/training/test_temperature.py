@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from covidnets.training.examples import score
-from covidnets.training.temperature import fit_temperature
+from covidnets.training.data.examples import score
+from covidnets.training.evaluation.temperature import fit_temperature
 
 
 class Told(torch.nn.Module):

@@ -14,17 +14,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from covidnets.cli import main
 from covidnets.commands import training
+from covidnets.commands.main import main
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.networks.architectures import Network
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.training import loop
-from covidnets.training.augment import Augmentation
-from covidnets.training.checkpoint import Checkpoint
-from covidnets.training.dataset import find_folders
-from covidnets.training.examples import load_examples, score
-from covidnets.training.networks import Network
+from covidnets.training.augment.acquisition import Augmentation
+from covidnets.training.data.examples import load_examples, score
+from covidnets.training.data.folders import find_folders
+from covidnets.training.data.split_file import read_split
 from covidnets.training.recipes import RECIPES
-from covidnets.training.split_file import read_split
 from covidnets.training.train import Settings, _fingerprint
 from tests.servers import free_ports
 

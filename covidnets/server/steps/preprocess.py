@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.imaging.canvas import CanvasSize, Grey
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.reading import read_slice
 from covidnets.imaging.screen import screen
 from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord
+from covidnets.scans.reading import read_slice
 from covidnets.server.admission import Admission
 from covidnets.server.steps.base import (
     Counter,

@@ -7,7 +7,7 @@ from covidnets.errors import BadInputError
 from covidnets.protocol import MAX_STUDY_SLICES, UNCERTAIN, UNKNOWN_MODEL, ModelInfo, SliceRecord
 from covidnets.repository import Repository
 from covidnets.server.steps.base import Counter, Request, Step, Tensors, required_input, text_rows
-from covidnets.study import StudyRule, decide
+from covidnets.verdict.rule import StudyRule, decide
 
 
 class Study(Step):

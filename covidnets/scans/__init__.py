@@ -1,0 +1,1 @@
+"""Files to slices: finding, splitting and decoding what scanners and converters write."""

@@ -1,0 +1,1 @@
+"""Slices to a study's verdict, and the calibration behind it."""

@@ -1,0 +1,1 @@
+"""Varying slices as scanners, patients and converters do."""

@@ -1,0 +1,1 @@
+"""Labelled slices, and who is on which side of a split."""

@@ -1,0 +1,1 @@
+"""Scoring and calibrating trained networks."""

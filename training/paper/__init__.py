@@ -1,0 +1,1 @@
+"""The paper's study, under its own protocol."""
