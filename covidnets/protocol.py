@@ -78,3 +78,7 @@ class Verdict(Struct, frozen=True):
     classified_slices: int
     calibrated: bool
     model: str
+    # The opaque share of all the lung that was classified. None from a model without that output.
+    opacity_percent: float | None = None
+    # How much of the chest the classified slices stand for, gaps left out. None without positions.
+    length_mm: float | None = None

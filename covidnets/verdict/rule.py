@@ -114,6 +114,10 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
     # What decides a healthy verdict is how little its most suspicious slices show.
     share = slices.probabilities.mean(1)[:, best]
     support = slices.weights * (1 - share if model.classes[best] == HEALTHY else share)
+    placed = len(np.unique(slices.positions)) > 1 and not np.isnan(slices.positions).any()
+    lengths = _lengths(slices.positions) if placed else np.ones(len(used))
+    opacities = np.array([record.opacity_percent for record in used], float)
+    opacity = float(np.average(opacities, weights=lengths * slices.weights))
     return Verdict(
         label=UNCERTAIN if reasons else model.classes[best],
         probabilities=dict(zip(model.classes, calibrated.round(6).tolist(), strict=True)),
@@ -122,6 +126,8 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
         classified_slices=len(used),
         calibrated=model.calibration_sha256 is not None,
         model=model.id,
+        opacity_percent=None if np.isnan(opacity) else round(opacity, 1),
+        length_mm=round(float(lengths.sum()), 1) if placed else None,
     )
 
 
