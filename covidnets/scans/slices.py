@@ -36,6 +36,8 @@ class Slice:
     position: float | None = None  # mm, growing towards the head
     colour: float = 0.0  # the share of pixels that were coloured before they turned grey
     study: str | None = None
+    thickness: float | None = None  # mm
+    spacing: float | None = None  # mm from one pixel of `grey` to the next
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from covidnets.scans import limits
 from covidnets.scans.containers import File, Shelf, gunzipped, renewed
 from covidnets.scans.formats import HEAD_BYTES, Format, recognise
 from covidnets.scans.guard import guarded
+from covidnets.scans.header import NO_HEADER, Header
 from covidnets.scans.walking import Allowance, list_archive, walk
 
 # Each has `count_slices` and `open_slices`, and is imported when its format first appears.
@@ -41,6 +42,7 @@ class Source:
     read: Callable[[], bytes] = field(repr=False, compare=False)
     volume: str | None = None
     frame: int | None = None  # from 1, in the order of the file
+    header: Header = field(default=NO_HEADER, repr=False, compare=False)
 
 
 def find_sources(paths: Sequence[Path]) -> Iterator[Source]:
@@ -66,12 +68,17 @@ def _sources(files: Iterable[File]) -> Iterator[Source]:
 
 def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) -> Iterator[Source]:
     members = count = refuse = None
+    header = NO_HEADER
     try:
         kind = _recognise(file, listing)
         if kind is Format.GZIP:
             file = gunzipped(file)
             kind = _recognise(file, listing)
         with guarded(f"{kind.value} file"):
+            if kind is Format.DICOM:
+                from covidnets.scans.split_dicom import header_of
+
+                header = header_of(file, listing)
             if kind is Format.ZIP:
                 members = list_archive(file, listing, allowance)
                 if not members:
@@ -82,7 +89,7 @@ def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) ->
         refuse = partial(_refuse, renewed(refusal))
 
     if refuse:
-        yield Source(file.path, file.folder, refuse)
+        yield Source(file.path, file.folder, refuse, header=header)
     elif members:
         for member in members:
             yield from _expand(member, allowance, listing, reading)
@@ -90,9 +97,9 @@ def _expand(file: File, allowance: Allowance, listing: Shelf, reading: Shelf) ->
         for index in range(count):
             read = partial(_read_frame, file, kind, index, reading)
             path = f"{file.path}#{index + 1}" if count > 1 else file.path
-            yield Source(path, file.folder, read, file.path, index + 1)
+            yield Source(path, file.folder, read, file.path, index + 1, header)
     else:
-        yield Source(file.path, file.folder, partial(_read_whole, file, reading))
+        yield Source(file.path, file.folder, partial(_read_whole, file, reading), header=header)
 
 
 def _recognise(file: File, shelf: Shelf) -> Format:

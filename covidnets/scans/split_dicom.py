@@ -2,12 +2,15 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from typing import Any
 
 from pydicom.dataset import FileMetaDataset
 from pydicom.filebase import DicomBytesIO
+from pydicom.filereader import read_partial
 from pydicom.filewriter import write_file_meta_info
+from pydicom.multival import MultiValue
 from pydicom.uid import UID
 
 from covidnets.scans.containers import File, Shelf, open_seekable, spool
@@ -20,9 +23,26 @@ from covidnets.scans.dicom_file import (
     DicomFile,
 )
 from covidnets.scans.guard import read_exactly
+from covidnets.scans.header import INTEGERS, TEXTS, Header
 
 # Of a deflated file, this many chunks hold the header.
 _HEADER_CHUNKS = 16
+
+
+def header_of(file: File, shelf: Shelf) -> Header:
+    fields: dict[str, Any] = {}
+    with suppress(Exception), file.open(shelf) as stream:
+        dataset = read_partial(
+            io.BytesIO(stream.read(1 << 16)), lambda tag, *_: tag >= 0x00290000, force=True
+        )
+        for name, keyword in TEXTS.items():
+            value = dataset.get(keyword) or ""
+            fields[name] = "\\".join(value) if isinstance(value, MultiValue) else str(value)
+        for name, keyword in INTEGERS.items():
+            fields[name] = None if dataset.get(keyword) is None else int(dataset.get(keyword))
+        fields["position"] = float(dataset.ImagePositionPatient[2])
+        fields["thickness"] = float(dataset.SliceThickness)
+    return Header(**fields)
 
 
 def count_slices(file: File, shelf: Shelf) -> int | None:
