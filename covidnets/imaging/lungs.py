@@ -1,7 +1,6 @@
 """Finding the body and the lungs in a grey slice of unknown window."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -11,6 +10,7 @@ from covidnets.imaging.masks import (
     SQUARE,
     Mask,
     area,
+    bounds,
     edge_share,
     filled,
     grow,
@@ -29,6 +29,7 @@ _ENCLOSED = 0.6
 _SPECK = 0.002  # of the body's area
 _SMALLEST_BAY = 0.04  # of the body's area
 _WHOLE_LUNG = 0.1  # of the body's area: kept even if the window or bullae make it look like gas
+_BACK = 0.75  # of the body's depth: behind the bowel, where the lungs reach furthest down
 _FILLS_PICTURE = 0.42  # how much of a picture's edge is tissue once it has been cropped
 _CORNER_AIR = 0.1  # of a cropped picture's area
 
@@ -60,7 +61,9 @@ def find_anatomy(grey: Grey) -> Anatomy:
         density = (grey[core] - air) / max(tissue - air, 1)
         # Capped, so that the blurred rim of a narrow gap cannot outweigh the air in it.
         denser = np.bincount(labels[core], np.minimum(density - _GAS, _GAS), count) > 0
-        keep &= denser | (shares > _WHOLE_LUNG)
+        trunk = bounds(body)
+        behind = np.bincount(labels[trunk.top + round(_BACK * trunk.height) :].ravel(), None, count)
+        keep &= denser | (shares > _WHOLE_LUNG) | (behind > 0)
     return Anatomy(
         body,
         solid & body,
@@ -72,7 +75,8 @@ def find_anatomy(grey: Grey) -> Anatomy:
 
 def _levels(grey: Grey) -> tuple[float, float]:
     """The grey levels of air and soft tissue, whatever fills the corners round the scan circle."""
-    below = histogram(grey, _scan_circle(*grey.shape))
+    # The corners count a little, because a slice with only slivers of lung has no other air.
+    below = histogram(grey, _scan_circle(*grey.shape)) + 0.2 * histogram(grey, np.ones_like(grey))
     # Otsu's method: split the levels where the two classes lie furthest apart.
     total, sums = below[-1], below * np.arange(1, 257) - below.cumsum()
     apart = (sums[-1] * below - sums * total) ** 2 / (below * (total - below) + 1)
@@ -81,7 +85,6 @@ def _levels(grey: Grey) -> tuple[float, float]:
     return air, tissue
 
 
-@lru_cache(maxsize=4)
 def _scan_circle(height: int, width: int) -> Mask:
     shape = ((width / 2, height / 2), (0.95 * width, 0.95 * height), 0)
     return cv2.ellipse(np.zeros((height, width), np.uint8), shape, (1,), cv2.FILLED)

@@ -15,6 +15,7 @@ from covidnets.scans.slices import Slice
 
 # About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
 _WORKING_SIDE = 160
+_ABOVE_AIR = 0.55  # of the brightest grey level
 
 # As in the training slices, relative to the width of both lungs.
 _MARGIN = 0.033
@@ -35,9 +36,9 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     """Crop to the lungs. A slice that is cropped already, or shows none, stays whole."""
     cv2.setNumThreads(1)  # The networks need the cores, and these pictures are tiny.
     grey = slice.grey
-    small = shrink(grey, _WORKING_SIDE)
-    picture = Box(0, 0, *grey.shape)
-    if _has_margin(grey) and (on_page := _picture_on_page(small)):
+    picture = _without_air(grey)
+    small = shrink(grey[picture.region], _WORKING_SIDE)
+    if _has_margin(grey[picture.region]) and (on_page := _picture_on_page(small)):
         picture = _scaled(on_page, small, picture)
         small = shrink(grey[picture.region], _WORKING_SIDE)
     anatomy = find_anatomy(small)
@@ -46,6 +47,16 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     canvas, box = fit(grey[crop.region], size)
     view = small if crop == picture else shrink(grey[crop.region], _WORKING_SIDE)
     return Prepared(canvas, box, crop, measure(view, anatomy, chest, slice.colour))
+
+
+def _without_air(grey: Grey) -> Box:
+    """The box round all that is brighter than air, so that more air cannot move the crop."""
+    rows, columns = grey.max(axis=1), grey.max(axis=0)
+    (top, bottom), (left, right) = (
+        np.flatnonzero(line >= _ABOVE_AIR * rows.max())[[0, -1]].tolist()
+        for line in (rows, columns)
+    )
+    return Box(top, left, bottom + 1 - top, right + 1 - left)
 
 
 def _scaled(box: Box, small: Grey, onto: Box) -> Box:
@@ -105,6 +116,6 @@ def _chest(anatomy: Anatomy) -> Box:
     # Someone who has cropped a slice may have seen lung where we see none: leave their crop.
     picture = whole.height * whole.width
     is_all_body = area(anatomy.body) > 0.88 * picture
-    if height * width > picture * (0.45 if is_all_body else 0.72 if anatomy.fills_picture else 0.8):
+    if height * width > picture * (0.45 if is_all_body else 0.72 if anatomy.fills_picture else 0.85):
         return whole
     return Box(row, column, height, width)

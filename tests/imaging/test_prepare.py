@@ -65,6 +65,17 @@ def test_margins_round_the_slice_do_not_move_the_crop(margin):
     assert np.abs(edges(crop) - [40, 150, 40, 150] - edges(crop_of(GREY))).max() <= 8
 
 
+@pytest.mark.parametrize("added", [((60, 20), (0, 0)), ((0, 1), (3, 0)), ((300, 7), (41, 500))])
+@pytest.mark.parametrize("noise", [0, 25])
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[130:400, 70:450]], ids=["whole", "cut"])
+def test_more_air_round_the_patient_gives_the_same_canvas(added, noise, view):
+    air = np.random.default_rng(0).normal(-1000, noise, np.pad(HU[view], added).shape)
+    padded = np.where(np.pad(np.ones_like(HU[view]), added), np.pad(HU[view], added), air)
+    plain, wider = (prepare(Slice(lung_window(each)), SIZE) for each in (HU[view], padded))
+    np.testing.assert_array_equal(wider.canvas, plain.canvas)
+    assert wider.measures == plain.measures
+
+
 def test_arms_and_the_scan_circle_do_not_move_the_crop():
     arms = (abs(COLUMN - 256) - 235) ** 2 + (ROW - 120) ** 2 < 45**2
     grey = np.where(arms, 225, GREY)
