@@ -38,7 +38,7 @@ def stages(client):
         tensors = {name: prepared.as_numpy(name) for name in ("DRAFT", "TICKET")}
         for index, member in enumerate(model["members"]):
             outputs = run(member["name"], CANVAS=prepared.as_numpy("CANVAS"))
-            tensors |= {f"{name}_{index}": outputs.as_numpy(name) for name in OUTPUTS}
+            tensors |= {f"{name}_{index}": outputs.as_numpy(name) for name in OUTPUTS[:3]}
         run("combine", **tensors)
     return inputs
 

@@ -1,12 +1,15 @@
 """The Triton configs of one version, made from those in model_repository/."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from covidnets.engines import INPUT, OUTPUTS
+from covidnets.engine_kinds import ENGINES
+from covidnets.engines import INPUT
+from covidnets.export.tensorrt import plan_config
 from covidnets.protocol import CANVAS_MODEL, MAX_MEMBERS, SLICE_MODEL, STUDY_MODEL, ModelInfo
 from covidnets.repository import TEMPLATES
 
@@ -18,9 +21,11 @@ def template(name: str) -> Config:
     return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
-def shared_configs(model: ModelInfo, native_plan: bool) -> list[Config]:
-    """Every config but the networks'."""
-    ensemble = _ensemble(model, native_plan)
+def shared_configs(
+    model: ModelInfo, graphs: Sequence[onnx.GraphProto], native_plan: bool
+) -> list[Config]:
+    """Every config but the networks'. `graphs` are the members'."""
+    ensemble = _ensemble(model, graphs, native_plan)
     return [
         template("preprocess"),
         _combine(),
@@ -34,13 +39,11 @@ def network_config(name: str, engine: str, graph: onnx.GraphProto, native_plan: 
     """`native_plan` serves a TensorRT plan by Triton's own backend instead of the Python one."""
     config = template("network")
     config.name = name
-    if engine != "fused-cpu":
+    if ENGINES[engine].gpu:
         config.instance_group[0].kind = model_config_pb2.ModelInstanceGroup.KIND_GPU
         config.dynamic_batching.SetInParent()
     if native_plan:
-        from covidnets.export.tensorrt import plan_config
-
-        del config.input[1:]
+        del config.input[1:], config.output[len(graph.output) :]
         shapes = {
             value.name: value.type.tensor_type.shape for value in (*graph.input, *graph.output)
         }
@@ -59,7 +62,7 @@ def _combine() -> Config:
     return config
 
 
-def _ensemble(model: ModelInfo, native_plan: bool) -> Config:
+def _ensemble(model: ModelInfo, graphs: Sequence[onnx.GraphProto], native_plan: bool) -> Config:
     config = template(SLICE_MODEL)
     config.output[0].dims[0] = len(model.classes)
     config.parameters["classes"].string_value = ",".join(model.classes)
@@ -70,10 +73,11 @@ def _ensemble(model: ModelInfo, native_plan: bool) -> Config:
     steps = config.ensemble_scheduling.step
     del steps[:]
     steps.append(preprocess)
-    for index, member in enumerate(model.members):
+    for index, (member, graph) in enumerate(zip(model.members, graphs, strict=True)):
         steps.append(network)
         steps[-1].model_name = member.name
-        for output in OUTPUTS:
+        steps[-1].output_map.clear()
+        for output in (value.name for value in graph.output):
             tensor = f"{member.name}_{network.output_map[output]}"
             steps[-1].output_map[output] = combine.input_map[f"{output}_{index}"] = tensor
     steps.append(combine)

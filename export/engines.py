@@ -1,49 +1,69 @@
-"""The engines that export can build."""
+"""Building an engine and passing it through the gate, with the next engine to fall back on."""
 
-from importlib import import_module
+import logging
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from typing import TypeVar
 
 import onnx
 
-from covidnets import engines
-from covidnets.errors import EngineError, ExportError, UsageError
-from covidnets.export import ENGINES, gate
-from covidnets.server.cores import available_cores
+from covidnets.engine_kinds import ENGINES
+from covidnets.engines import load, unavailable, usable
+from covidnets.errors import CovidNetsError, ExportError, UsageError
+from covidnets.export import fused_cpu, fused_gpu, gate, tensorrt
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_BUILDERS: dict[str, Callable[[onnx.ModelProto, Path], None]] = {
+    "tensorrt": tensorrt.build,
+    "fused-gpu": fused_gpu.build,
+    "fused-cpu": fused_cpu.build,
+}
+# With two, the gate's batches reach both ways in which a CPU engine shares out its work.
+_GATE_THREADS = 2
 
 
-def unavailable(engine: str) -> str | None:
-    """Why this machine cannot run the engine."""
-    return None if engine == "fused-cpu" else _builder(engine).unavailable()
+class EngineFailedError(ExportError):
+    """An engine could not be built or loaded, or failed the gate. Another may do."""
 
 
-def choose(requested: str | None) -> str:
-    if requested is None:
-        return next(engine for engine in ENGINES if not unavailable(engine))
-    if requested not in ENGINES:
-        raise UsageError(f"unknown engine {requested!r}; choose from {', '.join(ENGINES)}")
-    if reason := unavailable(requested):
-        raise ExportError(f"cannot use {requested} here: {reason}.{_advice(requested)}")
-    return requested
+def with_best_engine(requested: str | None, attempt: Callable[[str], Result]) -> Result:
+    """`attempt(engine)` for the requested engine, or else for the best one that does not fail."""
+    if requested is not None:
+        return _with_named_engine(requested, attempt)
+    engine, *others = usable()
+    for following in others:
+        try:
+            return attempt(engine)
+        except EngineFailedError as error:
+            log.warning("%s. Moving on to the %s engine.", error, following)
+            engine = following
+    return attempt(engine)
+
+
+def _with_named_engine(engine: str, attempt: Callable[[str], Result]) -> Result:
+    if engine not in ENGINES:
+        raise UsageError(f"unknown engine {engine!r}; choose from {', '.join(ENGINES)}")
+    try:
+        if reason := unavailable(engine):
+            raise EngineFailedError(f"cannot use {engine} here: {reason}")
+        return attempt(engine)
+    except EngineFailedError as error:
+        others = [name for name in usable() if name != engine]
+        advice = f" Try `covidnets export --engine {others[0]}`." if others else ""
+        raise ExportError(f"{error}. Nothing was published.{advice}") from error
 
 
 def build_and_gate(engine: str, model: onnx.ModelProto, path: Path) -> dict[str, float]:
     """Build an engine file, load it as the server will, and return its differences from PyTorch."""
     try:
-        _builder(engine).build(model, path)
-        loaded = engines.load(engine, path, min(available_cores(), 4))
-        return gate.check(loaded, gate.Reference.attached_to(model))
-    except (ExportError, EngineError) as error:
-        raise ExportError(
-            f"the {engine} engine of {model.graph.name} failed, so nothing was published: "
-            f"{error}.{_advice(engine)}"
+        _BUILDERS[engine](model, path)
+        loaded = load(engine, path, _GATE_THREADS)
+        return gate.check(loaded, gate.Reference.attached_to(model), ENGINES[engine].limits)
+    # Drivers and compilers raise every kind of exception.
+    except Exception as error:
+        cause = error if isinstance(error, CovidNetsError) else f"{type(error).__name__}: {error}"
+        raise EngineFailedError(
+            f"the {engine} engine of {model.graph.name} failed: {cause}"
         ) from error
-
-
-def _builder(engine: str) -> ModuleType:
-    return import_module(f"covidnets.export.{engine.replace('-', '_')}")
-
-
-def _advice(failed: str) -> str:
-    later = [engine for engine in ENGINES[ENGINES.index(failed) + 1 :] if not unavailable(engine)]
-    return f" Try `covidnets export --engine {later[0]}`." if later else ""

@@ -39,7 +39,8 @@ def lower(plan: Plan) -> Program:
             steps.append(step)
             for name, size in step.parameter_bytes().items():
                 chunks.append(parameters[name].tobytes().ljust(size, b"\0") if size else b"")
-        return Program(tuple(buffers), tuple(steps), np.frombuffer(b"".join(chunks), np.uint8))
+        packed_bytes = np.frombuffer(b"".join(chunks), np.uint8)
+        return Program(tuple(buffers), tuple(steps), packed_bytes, plan.head.opacity)
     except ValueError as error:
         raise ExportError(f"the fused-cpu engine cannot run this network: {error}") from error
 

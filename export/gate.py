@@ -8,15 +8,13 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from covidnets.engine_kinds import PARITY, Limits
 from covidnets.engines import Engine, Outputs
 from covidnets.errors import ExportError
 from covidnets.imaging.canvas import PADDING, CanvasSize, Grey, fit
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.probability import softmax
 
-# Saturated probabilities hide errors, so the values behind them have limits too. Logits and
-# features are compared relative to their size, since FP16 and int16 round relatively.
-LIMITS = {"probabilities": 0.01, "logits": 0.02, "features": 0.01, "maps": 0.02}
 _METADATA_KEY = "covidnets_reference"
 
 
@@ -29,7 +27,7 @@ class Reference:
 
     def attach(self, model: onnx.ModelProto) -> None:
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, self.canvases, *self.outputs)
+        np.savez_compressed(buffer, self.canvases, *self.outputs.tensors.values())
         model.metadata_props.add(key=_METADATA_KEY, value=base64.b64encode(buffer.getvalue()))
 
     @classmethod
@@ -49,23 +47,30 @@ def gate_canvases(size: CanvasSize) -> Grey:
 
 
 def differences(found: Outputs, expected: Outputs) -> dict[str, float]:
-    """The worst difference over the batch, for each quantity in `LIMITS`."""
-    return {
+    """The worst difference over the batch, for each quantity in `Limits` that the network has."""
+    if (have := found.tensors.keys()) != (wanted := expected.tensors.keys()):
+        raise ExportError(f"it gives {', '.join(have)}, and PyTorch gives {', '.join(wanted)}")
+    worst = {
         "probabilities": float(np.abs(softmax(found.logits) - softmax(expected.logits)).max()),
         "logits": _relative(found.logits, expected.logits, floor=2),
         "features": _relative(found.features, expected.features),
         "maps": _relative(found.maps, expected.maps),
     }
+    if found.opacity is not None and expected.opacity is not None:
+        # A map whose values are all 1 is a wholly opaque lung.
+        whole = float(np.sqrt(expected.opacity[0].size))
+        worst["opacity"] = _relative(found.opacity, expected.opacity, floor=whole)
+    return worst
 
 
-def check(engine: Engine, reference: Reference) -> dict[str, float]:
+def check(engine: Engine, reference: Reference, limits: Limits = PARITY) -> dict[str, float]:
     """Run the reference as a batch of one and a batch of the rest, and raise past any limit."""
     parts = [engine.run(canvases) for canvases in np.split(reference.canvases, [1])]
-    found = differences(Outputs(*map(np.concatenate, zip(*parts, strict=True))), reference.outputs)
-    for name, limit in LIMITS.items():
+    found = differences(Outputs.joined(parts), reference.outputs)
+    for name, difference in found.items():
         # Written so that NaN fails.
-        if not found[name] <= limit:
-            raise ExportError(f"its {name} differ from PyTorch by {found[name]:.3g}, above {limit}")
+        if not difference <= (limit := getattr(limits, name)):
+            raise ExportError(f"its {name} and PyTorch's differ by {difference:.3g}, above {limit}")
     return found
 
 

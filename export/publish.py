@@ -44,7 +44,10 @@ def export_while_locked(
     repository: Repository, paths: Sequence[Path], engine: str | None
 ) -> Version:
     paths = checkpoints_in(paths)
-    engine = engines.choose(engine)
+    return engines.with_best_engine(engine, lambda name: _publish(repository, paths, name))
+
+
+def _publish(repository: Repository, paths: Sequence[Path], engine: str) -> Version:
     log.info("exporting %s for the %s engine", ", ".join(path.name for path in paths), engine)
     graphs = read_graphs(paths)
     calibration = _find_calibration(paths, graphs)
@@ -113,7 +116,7 @@ def _write_models(
 ) -> dict[str, dict[str, float]]:
     triton = installed_triton()
     native_plan = model.engine == "tensorrt" and triton is not None and triton.has_tensorrt_backend
-    for config in configs.shared_configs(model, native_plan):
+    for config in configs.shared_configs(model, [g.model.graph for g in graphs], native_plan):
         _write_model(draft, config, config.name, model.version)
     parity = {}
     for member, graph in zip(model.members, graphs, strict=True):

@@ -35,18 +35,19 @@ def rewritten(network: Network, canvas: CanvasSize) -> onnx.ModelProto:
     trunk = graph.chain(graph.stem(stem, stem_norm, canvas), layers)
 
     # The classifier commutes with average pooling, so applied first it gives the activation maps.
-    logits, features, maps = OUTPUTS
-    weight, bias = _array(network.classifier.weight), _array(network.classifier.bias)
-    graph.node("Conv", trunk, weight[:, :, None, None], bias, output=maps)
+    logits, features, maps, opacity = OUTPUTS
+    outputs = [logits, features, graph.pixelwise(trunk, network.classifier, maps)]
     graph.node("ReduceMean", maps, axes=[2, 3], keepdims=0, output=logits)
     graph.node("ReduceMean", trunk, axes=[2, 3], keepdims=0, output=features)
+    if network.opacity:
+        outputs.append(graph.pixelwise(trunk, network.opacity, opacity))
 
     shape: list[str | int] = ["batch", canvas.height, canvas.width]
     body = helper.make_graph(
         graph.nodes,
         network.architecture,
         [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, shape)],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in OUTPUTS],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         graph.constants,
     )
     opsets = [helper.make_opsetid("", _OPSET)]
@@ -71,6 +72,10 @@ class _Graph:
         stored = value.astype(np.float32) if value.dtype.kind == "f" else value
         self.constants.append(numpy_helper.from_array(stored, f"constant{len(self.constants)}"))
         return self.constants[-1].name
+
+    def pixelwise(self, x: str, linear: nn.Linear, output: str) -> str:
+        weight = _array(linear.weight)[:, :, None, None]
+        return self.node("Conv", x, weight, _array(linear.bias), output=output)
 
     def stem(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, canvas: CanvasSize) -> str:
         """One grey channel in place of three normalised ones.

@@ -2,32 +2,27 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx
 from platformdirs import user_cache_path
 
-from covidnets.engines.tensorrt import Library, library, unavailable
+from covidnets.engines.tensorrt import Library, library
 from covidnets.errors import ExportError
+from covidnets.export.half import to_half
 from covidnets.files import write_atomically
 from covidnets.protocol import MAX_BATCH
-
-if TYPE_CHECKING:
-    import onnx
-
-__all__ = ["build", "plan_config", "unavailable"]
 
 # The batch that kernels are chosen for: what the batcher gathers under load.
 _USUAL_BATCH = MAX_BATCH // 2
 
 
-def build(model: "onnx.ModelProto", path: Path) -> None:
+def build(model: onnx.ModelProto, path: Path) -> None:
     """Write a bare plan for the current GPU."""
-    from covidnets.export.half import to_half
-
     write_atomically(path, build_plan(to_half(model)))
 
 
-def build_plan(model: "onnx.ModelProto", usual: int = _USUAL_BATCH, most: int = MAX_BATCH) -> bytes:
+def build_plan(model: onnx.ModelProto, usual: int = _USUAL_BATCH, most: int = MAX_BATCH) -> bytes:
     """Compile a graph in the types that it names, for batches of 1 to `most`."""
     tensorrt = library()
     trt = tensorrt.trt

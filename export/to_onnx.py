@@ -23,5 +23,6 @@ def reference_outputs(network: Network, canvases: Grey) -> Outputs:
     """What the network, as it was trained and in FP32, makes of the canvases."""
     trunk = network.eval().trunk(normalise(torch.from_numpy(canvases)))
     features = trunk.mean((2, 3))
-    maps = network.classifier(trunk.movedim(1, -1)).movedim(-1, 1)
-    return Outputs(network.classifier(features).numpy(), features.numpy(), maps.numpy())
+    linears = filter(None, [network.classifier, network.opacity])
+    maps = (linear(trunk.movedim(1, -1)).movedim(-1, 1).numpy() for linear in linears)
+    return Outputs(network.classifier(features).numpy(), features.numpy(), *maps)

@@ -40,5 +40,7 @@ def run_in_pytorch(plan, canvases):
         x = x + at(conv.residual) if conv.residual else x
         at(conv.target)[:] = x.relu() if conv.relu else x
     maps = functional.conv2d(read(head), wide(head.weight)[:, :, None, None], wide(head.bias))
-    outputs = Outputs(maps.mean((2, 3)).numpy(), read(head).mean((2, 3)).numpy(), maps.numpy())
+    maps, opacity = (maps[:, :-1], [maps[:, -1:]]) if head.opacity else (maps, [])
+    outputs = maps.mean((2, 3)), read(head).mean((2, 3)), maps, *opacity
+    outputs = Outputs(*(values.numpy() for values in outputs))
     return outputs, [buffer.permute(0, 2, 3, 1).numpy() for buffer in buffers]

@@ -9,8 +9,8 @@ import tritonclient.grpc as triton
 
 from benchmarks.load import drive, pictures
 from benchmarks.stopwatch import replayed, report
+from covidnets.engines import usable
 from covidnets.errors import UsageError
-from covidnets.export.engines import choose
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.server.binary import find_triton
 from tests.models import canvases_of
@@ -23,7 +23,7 @@ LOADS = [(1, 1), (1, 32), (32, 4)]
 
 @pytest.fixture(scope="module")
 def url(request):
-    if choose(None) == "fused-cpu":
+    if usable()[0] == "fused-cpu":
         pytest.skip("through Triton: no GPU engine can run here")
     try:
         find_triton()

@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from covidnets.errors import EngineError
 from covidnets.files import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GROUP = 32  # the kernels take channels in groups of this many
 STEM_SIDE = 8  # the stem's weights are padded to this square
 WINOGRAD_POINTS = {1: 36, 2: 81}  # by stride, for a tile of 4x4 pixels
@@ -88,6 +88,7 @@ class Program:
     buffers: tuple[Shape, ...]
     steps: tuple[Step, ...]
     parameters: NDArray[np.uint8]
+    opacity: bool  # whether the last map is the opacity's
 
     def __post_init__(self) -> None:
         _require(2 <= len(self.steps) <= _MAX_STEPS, "number of steps")
@@ -135,7 +136,7 @@ class Program:
             _require(step.residual.channels == step.target.channels, "residual size")
 
     def save(self, path: Path) -> None:
-        layout = json.dumps([self.buffers, self.steps])
+        layout = json.dumps([self.buffers, self.steps, self.opacity])
         metadata = {
             _METADATA_KEY: str(FORMAT_VERSION),
             "layout": layout,
@@ -153,9 +154,9 @@ class Program:
                 _require(file.get_slice("parameters").get_dtype() == "U8", "type of parameters")
                 parameters = file.get_tensor("parameters")
             _require(metadata["crc32"] == _checksum(metadata["layout"], parameters), "checksum")
-            buffers, steps = json.loads(metadata["layout"])
+            buffers, steps, opacity = json.loads(metadata["layout"])
             shapes = tuple(Shape(*_integers(buffer)) for buffer in buffers)
-            return cls(shapes, tuple(_parsed(*step) for step in steps), parameters)
+            return cls(shapes, tuple(_parsed(*step) for step in steps), parameters, bool(opacity))
         except OSError as error:
             raise EngineError(f"cannot read the engine {path}: {error}") from error
         except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from covidnets.engines import Outputs
+from covidnets.engines.interface import Outputs, require_canvases
 from covidnets.errors import EngineError
 
 # Queues one network on the current stream. It takes the canvases, then the outputs to fill.
@@ -81,9 +81,9 @@ class Lane:
             else:
                 self._graphs[batch]()
 
-    def finish(self, outputs: Sequence[NDArray[np.float32]]) -> None:
+    def finish(self, outputs: Outputs) -> None:
         self._stream.synchronize()
-        for output, array in zip(outputs, self._arrays[1:], strict=True):
+        for output, array in zip(outputs.tensors.values(), self._arrays[1:], strict=True):
             output[:] = array[: len(output)]
 
     def _enqueue(self, batch: int) -> None:
@@ -103,11 +103,7 @@ class CudaEngine:
 
     def run(self, canvases: NDArray[np.uint8]) -> Outputs:
         first = self._lanes[0]
-        if canvases.dtype != np.uint8 or canvases.shape[1:] != first.canvas:
-            raise EngineError(
-                f"the engine takes batches of uint8 canvases of shape {first.canvas}, "
-                f"not {canvases.dtype} of shape {canvases.shape}"
-            )
+        require_canvases(canvases, first.canvas)
         outputs = first.empty_outputs(len(canvases))
         with self._lock:
             try:
@@ -124,6 +120,6 @@ class CudaEngine:
             if len(in_flight) == len(self._lanes):
                 in_flight.popleft()()
             lane.start(canvases[rows])
-            in_flight.append(partial(lane.finish, [output[rows] for output in outputs]))
+            in_flight.append(partial(lane.finish, outputs.rows(rows)))
         for finish in in_flight:
             finish()

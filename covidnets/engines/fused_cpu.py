@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from covidnets.engines import Outputs, _kernels
+from covidnets.engines import _kernels
 from covidnets.engines.cpu_memory import place
 from covidnets.engines.cpu_program import Program
+from covidnets.engines.interface import Outputs, require_canvases
 from covidnets.errors import EngineError
 
 
@@ -25,6 +26,7 @@ class FusedCpu:
         if self.variant not in supported:
             raise EngineError(f"this processor runs {', '.join(supported)}, but not {variant}")
         self._canvas, self._maps = program.buffers[0][:2], program.buffers[-1]
+        self._opacity = program.opacity
         self._features = program.steps[-1].source.channels
         steps, arena_floats = place(program)
         try:
@@ -35,16 +37,13 @@ class FusedCpu:
             raise EngineError(f"no room for an engine with {threads} threads: {error}") from error
 
     def run(self, canvases: NDArray[np.uint8]) -> Outputs:
-        if canvases.dtype != np.uint8 or canvases.shape[1:] != self._canvas:
-            raise EngineError(
-                f"the engine takes uint8 canvases of shape {('batch', *self._canvas)}, "
-                f"not {canvases.dtype} of shape {canvases.shape}"
-            )
-        rows, columns, classes = self._maps
+        require_canvases(canvases, self._canvas)
+        rows, columns, layers = self._maps
         features = np.empty((len(canvases), self._features), np.float32)
-        maps = np.empty((len(canvases), classes, rows, columns), np.float32)
-        self._network.run(np.ascontiguousarray(canvases), features, maps)
-        return Outputs(maps.mean((2, 3)), features, maps)
+        heads = np.empty((len(canvases), layers, rows, columns), np.float32)
+        self._network.run(np.ascontiguousarray(canvases), features, heads)
+        maps, opacity = np.split(heads, [layers - self._opacity], axis=1)
+        return Outputs(maps.mean((2, 3)), features, maps, opacity if self._opacity else None)
 
 
 def load(path: Path, threads: int) -> FusedCpu:

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from covidnets.engines import INPUT, OUTPUTS
+from covidnets.engines.interface import INPUT, OUTPUTS
 from covidnets.errors import ExportError
 
 Floats = NDArray[np.float32]
@@ -80,9 +80,10 @@ class Head:
     """After the activation: features are the means, maps the 1x1 convolution, logits its means."""
 
     source: View
-    weight: Floats  # [classes, in]
-    bias: Floats  # [classes]
+    weight: Floats  # [classes + opacity, in]
+    bias: Floats  # [classes + opacity]
     activation: Activation | None = None
+    opacity: bool = False  # whether a last row makes the opacity's map
 
 
 Step = Stem | Conv | Head
@@ -96,6 +97,11 @@ class Plan:
     width: int
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+
+    @property
+    def head(self) -> Head:
+        assert isinstance(self.steps[-1], Head)
+        return self.steps[-1]
 
 
 def compile_plan(model: onnx.ModelProto) -> Plan:
@@ -169,7 +175,12 @@ class _Compiler:
         if node.output[0] == OUTPUTS[2]:
             self.take("ReduceMean", node.output[0])
             self.take("ReduceMean", name)
-            self.steps.append(Head(source, weight[:, 0, 0], bias, activation))
+            weight = weight[:, 0, 0]
+            if opacity := self.comes("Conv", name):
+                node = self.take("Conv")
+                weight = np.vstack([weight, self.operand(node)[:, :, 0, 0]])
+                bias = np.append(bias, self.operand(node, 2))
+            self.steps.append(Head(source, weight, bias, activation, opacity))
             return
         size, stride, padding = _window(node)
         shape = self.buffers[source.buffer]

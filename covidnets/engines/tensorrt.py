@@ -7,7 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from covidnets.engines import INPUT, OUTPUTS, Engine, nvidia
+from covidnets.engines import nvidia
+from covidnets.engines.interface import INPUT, OUTPUTS, Engine
 from covidnets.errors import EngineError
 
 if TYPE_CHECKING:
@@ -82,9 +83,11 @@ class Plan:
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
         types = {name: engine.get_tensor_dtype(name) for name in names}
         trt = self.library.trt
-        if types != {INPUT: trt.uint8} | dict.fromkeys(OUTPUTS, trt.float32):
+        outputs = OUTPUTS if OUTPUTS[-1] in types else OUTPUTS[:-1]
+        if types != {INPUT: trt.uint8} | dict.fromkeys(outputs, trt.float32):
             raise EngineError(f"{path} is not a covidnets plan: its tensors are {', '.join(types)}")
-        self.shapes = [tuple(engine.get_tensor_shape(name))[1:] for name in (INPUT, *OUTPUTS)]
+        self.names = INPUT, *outputs
+        self.shapes = [tuple(engine.get_tensor_shape(name))[1:] for name in self.names]
         _, _, largest = engine.get_tensor_profile_shape(INPUT, 0)
         self.max_batch: int = largest[0]
 
@@ -106,7 +109,7 @@ class Context:
             context.set_input_shape(INPUT, tuple(tensors[0].shape))
             and all(
                 context.set_tensor_address(name, tensor.data_ptr())
-                for name, tensor in zip((INPUT, *OUTPUTS), tensors, strict=True)
+                for name, tensor in zip(self._plan.names, tensors, strict=True)
             )
             and context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
         )
@@ -114,9 +117,7 @@ class Context:
             raise EngineError(self._plan.library.failure("run the plan"))
 
 
-def load(path: Path, threads: int) -> Engine:
-    if reason := unavailable():
-        raise EngineError(f"the tensorrt engine cannot run here: {reason}")
+def load(path: Path) -> Engine:
     from covidnets.engines.cuda import CHUNK, CudaEngine, Lane
 
     try:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from covidnets.engine_kinds import PARITY
 from covidnets.engines import Outputs, load
 from covidnets.engines.cpu_memory import place
 from covidnets.engines.cpu_program import Program
@@ -19,7 +20,7 @@ from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
 from covidnets.export.fused_cpu import build, lower
-from covidnets.export.gate import LIMITS, differences, gate_canvases
+from covidnets.export.gate import differences, gate_canvases
 from covidnets.export.rewrites import rewritten
 from covidnets.export.to_onnx import reference_outputs
 from covidnets.imaging.canvas import CanvasSize, fit
@@ -33,12 +34,11 @@ SMALL = CanvasSize(67, 101)
 
 def assert_within(share_of_limits, found, expected):
     for name, difference in differences(found, expected).items():
-        assert difference <= share_of_limits * LIMITS[name], name
+        assert difference <= share_of_limits * getattr(PARITY, name), name
 
 
 def assert_identical(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_equal(found.tensors, expected.tensors)
 
 
 @pytest.fixture(scope="module", params=SHIPPED, ids=lambda path: path.stem)
@@ -57,7 +57,7 @@ def path(tmp_path_factory):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture(architecture, canvas):
     torch.manual_seed(0)
-    network = Network(architecture, 2).requires_grad_(False)
+    network = Network(architecture, 2, opacity=canvas == SMALL).requires_grad_(False)
     for norm in (layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
         # Fresh batch norms do nothing, and would hide one that was dropped.
         norm.weight.uniform_(0.4, 1)
@@ -94,10 +94,10 @@ def test_shipped_weights_on_real_slices(shipped, real_data):
 def test_neither_batch_nor_threads_change_a_result(shipped, threads):
     program, canvases = lower(compile_plan(rewritten(shipped.network, SMALL))), gate_canvases(SMALL)
     alone = [FusedCpu(program, 1).run(canvas[None]) for canvas in canvases]
-    expected = Outputs(*map(np.concatenate, zip(*alone, strict=True)))
+    expected = Outputs.joined(alone)
     engine = FusedCpu(program, threads)
     assert_identical(engine.run(canvases), expected)
-    assert_identical(engine.run(canvases[::-1]), [values[::-1] for values in expected])
+    assert_identical(engine.run(canvases[::-1]), expected.rows(slice(None, None, -1)))
 
 
 def test_calls_from_several_threads(path):
@@ -129,7 +129,7 @@ def test_wrong_settings(path, threads, variant):
 
 def test_python_runs_while_the_engine_does(path):
     engine, canvases = load("fused-cpu", path), np.zeros((100, 67, 101), np.uint8)
-    features, maps = np.full((100, 1024), np.nan, np.float32), np.empty((100, 18), np.float32)
+    features, maps = np.full((100, 1024), np.nan, np.float32), np.empty((100, 24), np.float32)
     thread = threading.Thread(target=engine._network.run, args=(canvases, features, maps))
     thread.start()
     seen_halfway = False

@@ -131,7 +131,7 @@ def test_tensorrt_plan_configs_fit_together(exported):
     shapes = {tensor.name: list(tensor.dims) for tensor in (*network.input, *network.output)}
     assert shapes == {"CANVAS": [64, 96], "LOGITS": [3], "FEATURES": [2048], "MAPS": [3, 2, 3]}
 
-    for ensemble in configs.shared_configs(version.model, native_plan=True)[-2:]:
+    for ensemble in configs.shared_configs(version.model, [graph] * 2, native_plan=True)[-2:]:
         steps = ensemble.ensemble_scheduling.step
         assert {step.model_version for step in steps} == {1}
         assert {*steps[1].input_map, *steps[1].output_map} == set(shapes)

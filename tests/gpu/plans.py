@@ -55,9 +55,10 @@ class Draft:
         self.conv(inner, 32, 3, target=View(x.buffer, x.channels, 32))
         return View(x.buffer, 0, x.channels + 32)
 
-    def plan(self, x, classes=3, norm=False):
-        weight, bias = self.normal(0.2, classes, x.channels), self.normal(1, classes)
-        head = Head(x, weight, bias, self.activation(x) if norm else None)
+    def plan(self, x, classes=3, norm=False, opacity=False):
+        rows = classes + opacity
+        weight, bias = self.normal(0.2, rows, x.channels), self.normal(1, rows)
+        head = Head(x, weight, bias, self.activation(x) if norm else None, opacity)
         return Plan(*self.size, tuple(self.buffers), (*self.steps, head))
 
 
@@ -84,12 +85,12 @@ def dense_plan(height=29, width=36):
     for _ in range(3):
         x = draft.dense_layer(x)
     x = draft.conv(draft.dense_layer(draft.conv(x, 96, norm=True, pool=True)), 64, relu=True)
-    return draft.plan(draft.conv(x, 96, pool=True), classes=2, norm=True)
+    return draft.plan(draft.conv(x, 96, pool=True), classes=2, norm=True, opacity=True)
 
 
 def stem_and_head(height, width):
     draft = Draft(height, width)
-    return draft.plan(draft.stem, classes=17, norm=True)
+    return draft.plan(draft.stem, classes=16, norm=True, opacity=True)
 
 
 def random_canvases(plan, batch):

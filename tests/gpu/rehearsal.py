@@ -70,6 +70,7 @@ def tiny_network():
     network = nn.Module()
     network.trunk = nn.Sequential(*stem, nn.MaxPool2d(3, 2, 1), Bottleneck(32, 32, 1, shortcut))
     network.classifier, network.architecture = nn.Linear(128, 3), "tiny"
+    network.opacity = nn.Linear(128, 1)
     return network.eval()
 
 

@@ -12,7 +12,7 @@ from covidnets.errors import EngineError
 WITHOUT_A_DRIVER = """
 import ctypes, sys
 def missing(name): raise OSError(name)
-from covidnets.export import fused_gpu, tensorrt
+from covidnets.engines import fused_gpu, tensorrt
 ctypes.CDLL = missing
 print(fused_gpu.unavailable(), tensorrt.unavailable(), sep="; ")
 print(sorted({"torch", "triton", "tensorrt", "onnx"} & sys.modules.keys()))

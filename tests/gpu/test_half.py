@@ -51,7 +51,7 @@ def engine_of(model):
             result = OPERATORS[node.op_type](*(values[name] for name in node.input), **options)
             (name,) = node.output
             values[name] = result.half().float() if types[name] == TensorProto.FLOAT16 else result
-        return Outputs(*(values[name].numpy() for name in OUTPUTS))
+        return Outputs(*(values[name].numpy() for name in OUTPUTS if name in values))
 
     return SimpleNamespace(run=run)
 
@@ -62,7 +62,9 @@ def test_the_trunk_is_fp16_between_uint8_and_fp32(small_model):
     onnx.checker.check_model(half, full_check=True)
     others = {name: kind for name, kind in types_of(half).items() if kind != TensorProto.FLOAT16}
     head_input = half.graph.node[-1].input[0]
-    wide = dict.fromkeys([*OUTPUTS, head_input], TensorProto.FLOAT)
+    wide = dict.fromkeys(
+        [*(value.name for value in half.graph.output), head_input], TensorProto.FLOAT
+    )
     assert others == {INPUT: TensorProto.UINT8} | wide
     assert small_model.SerializeToString() == before
 

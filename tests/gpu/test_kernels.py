@@ -27,8 +27,8 @@ def assert_computes(trace, plan, batch, setting):
         for view, values in held.items():
             channels = slice(view.offset, view.offset + view.channels)
             assert_close(values, buffers[view.buffer][..., channels], f"{kind}: {view}")
-    for name in outputs._fields:
-        assert_close(getattr(outputs, name), getattr(wanted, name), name)
+    for name, values in wanted.tensors.items():
+        assert_close(outputs.tensors[name], values, name)
 
 
 @pytest.mark.parametrize("setting", [("default", 1), ("sm_90", 32)], ids=str)

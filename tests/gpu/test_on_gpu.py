@@ -8,15 +8,17 @@ import pytest
 from PIL import Image
 
 from covidnets import engines
-from covidnets.engines import Outputs, nvidia, tensorrt
-from covidnets.errors import EngineError, ExportError
+from covidnets.engine_kinds import PARITY
+from covidnets.engines import nvidia, tensorrt, unavailable
+from covidnets.errors import EngineError
 from covidnets.export import gate
-from covidnets.export.engines import build_and_gate, unavailable
+from covidnets.export.engines import build_and_gate
 from covidnets.export.to_onnx import reference_outputs, to_onnx
 from covidnets.imaging.canvas import CanvasSize, fit
 from tests.models import random_network
 
 pytestmark = pytest.mark.gpu
+DATA_CENTRE = "sm_80", "sm_90", "sm_100", "sm_103"
 
 
 @pytest.fixture(scope="session", params=["tensorrt", "fused-gpu"])
@@ -40,14 +42,14 @@ def engine(name, path):
 
 def assert_within_the_gate(found, wanted):
     differences = gate.differences(found, wanted)
-    assert all(differences[key] <= limit for key, limit in gate.LIMITS.items()), differences
+    assert all(value <= getattr(PARITY, key) for key, value in differences.items()), differences
 
 
 def test_every_batch_size_passes_the_gate(engine, full_model):
     reference, rng = gate.Reference.attached_to(full_model), np.random.default_rng(0)
     for batch in rng.permutation([*range(1, 66), 131]):
         rows = rng.integers(len(reference.canvases), size=batch)
-        wanted = Outputs(*(values[rows] for values in reference.outputs))
+        wanted = reference.outputs.rows(rows)
         assert_within_the_gate(engine.run(reference.canvases[rows]), wanted)
     empty = engine.run(reference.canvases[:0])
     assert [values.shape for values in empty] == [values[:0].shape for values in reference.outputs]
@@ -59,7 +61,7 @@ def test_results_repeat_exactly_from_any_thread(engine, full_model):
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(engine.run, [canvases] * 20)
     for other in others:
-        np.testing.assert_equal(other, first)
+        np.testing.assert_equal(other.tensors, first.tensors)
 
 
 def test_real_slices_pass_the_gate(engine, checkpoint, real_data):
@@ -88,13 +90,9 @@ def test_the_baselines_pass_the_gate_on_another_canvas(name, architecture, tmp_p
 def test_tensorrt_rtx_where_tensorrt_is_missing(request, full_model, tmp_path):
     if reason := nvidia.unavailable((7, 5), "tensorrt_rtx"):
         pytest.skip(f"TensorRT-RTX: {reason}")
+    if nvidia.architecture() in DATA_CENTRE:
+        pytest.skip("TensorRT-RTX: it lists no GPU of this architecture")
     if not tensorrt.unavailable():
         pytest.skip("TensorRT-RTX: not tried, since TensorRT is installed")
     request.getfixturevalue("rtx")
-    try:
-        build_and_gate("tensorrt", full_model, tmp_path / "model")
-    except ExportError as error:
-        # It supports only some GPUs. Wrong numbers are a failure on any of them.
-        if "differ from PyTorch" in str(error):
-            raise
-        pytest.skip(f"TensorRT-RTX: {error}")
+    build_and_gate("tensorrt", full_model, tmp_path / "model")

@@ -47,14 +47,15 @@ def test_a_network_builds_strongly_typed_in_fp16(rtx, builds, checkpoint, full_m
     (given,) = builds
     assert given["strong"]
     assert given["profiles"] == 1
-    assert given["tensors"] == {
+    opacity = {"OPACITY": (rtx.float32, (-1, 1, 8, 11))} if checkpoint.network.opacity else {}
+    assert given["tensors"] == opacity | {
         INPUT: (rtx.uint8, (-1, 253, 349)),
         "LOGITS": (rtx.float32, (-1, 3)),
         "FEATURES": (rtx.float32, (-1, checkpoint.network.classifier.in_features)),
         "MAPS": (rtx.float32, (-1, 3, 8, 11)),
     }
-    *trunk, head = given["convolutions"]
-    assert (set(trunk), head) == ({rtx.float16}, rtx.float32)
+    types, heads = given["convolutions"], 1 + len(opacity)
+    assert (set(types[:-heads]), set(types[-heads:])) == ({rtx.float16}, {rtx.float32})
     parameters = sum(tensor.numel() for tensor in checkpoint.network.parameters())
     assert (tmp_path / "model.plan").stat().st_size > 2 * parameters
 
@@ -113,7 +114,7 @@ def test_a_file_that_is_no_plan_is_an_engine_error(rtx, pretend_gpu, tmp_path, c
         engines.load("tensorrt", tmp_path / "model.plan")
 
 
-SHAPES = dict(zip((INPUT, *OUTPUTS), [(2, 3), (3,), (5,), (3, 1, 2)], strict=True))
+SHAPES = dict(zip((INPUT, *OUTPUTS), [(2, 3), (3,), (5,), (3, 1, 2), (1, 1, 2)], strict=True))
 
 
 @pytest.fixture
@@ -139,7 +140,7 @@ def mock_plan(rtx, pretend_gpu, monkeypatch, tmp_path):
         return context
 
     engine = create_autospec(rtx.ICudaEngine, instance=True)
-    engine.num_io_tensors = 4
+    engine.num_io_tensors = 5
     engine.get_tensor_name.side_effect = sorted(SHAPES).__getitem__
     engine.get_tensor_dtype.side_effect = lambda name: rtx.uint8 if name == INPUT else rtx.float32
     engine.get_tensor_shape.side_effect = lambda name: rtx.Dims([-1, *SHAPES[name]])
@@ -153,7 +154,8 @@ def mock_plan(rtx, pretend_gpu, monkeypatch, tmp_path):
 def test_a_plan_runs_in_chunks_that_its_profile_allows(mock_plan, tmp_path):
     canvases = np.arange(19 * 6, dtype=np.uint8).reshape(19, 2, 3)
     outputs = engines.load("tensorrt", tmp_path / "model.plan").run(canvases)
-    for index, (name, found) in enumerate(zip(OUTPUTS, outputs, strict=True)):
+    for index, (name, found) in enumerate(outputs.tensors.items()):
+        assert name == OUTPUTS[index]
         assert found.shape == (19, *SHAPES[name])
         assert (canvases[:, 0, 0] + index == found.T).all()
 

@@ -14,7 +14,8 @@ from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from covidnets.engines import Engine, nvidia
+from covidnets.engines import nvidia
+from covidnets.engines.interface import Engine
 from covidnets.errors import EngineError, ExportError
 from covidnets.files import write_atomically
 
@@ -47,9 +48,7 @@ def save(path: Path, graph: bytes) -> None:
     write_atomically(path, content.getvalue())
 
 
-def load(path: Path, threads: int) -> Engine:
-    if reason := unavailable():
-        raise EngineError(f"the fused-gpu engine cannot run here: {reason}")
+def load(path: Path) -> Engine:
     from triton.errors import TritonError
 
     from covidnets.engines import cuda

@@ -187,7 +187,7 @@ def dense(
 
 @triton.jit
 def head(
-    source, norm, layer, logits, features, maps, classes,
+    source, norm, layer, logits, features, maps, opacity, classes,
     CLASSES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
     """A slice's first program makes its maps and logits. The others pool BLOCK_K features each.
@@ -210,6 +210,9 @@ def head(
             total = biased(total, layer, label)
             pointers = maps + (image * classes + label[None, :]) * area + place[:, None]
             tl.store(pointers, total, mask=live[:, None] & (label < classes)[None, :])
+            if opacity is not None:
+                opaque = tl.sum(tl.where((label == classes)[None, :], total, 0.0), 1)
+                tl.store(opacity + image * area + place, opaque, mask=live)
             scores += tl.sum(tl.where(live[:, None], total, 0.0), 0)
         tl.store(logits + image * classes + label, scores / area, mask=label < classes)
     else:

@@ -44,14 +44,13 @@ class Launch:
 
 
 def fuse(plan: Plan, device: str) -> list[Launch]:
-    stem, *middle, head = plan.steps
+    stem = plan.steps[0]
     assert isinstance(stem, Stem)
-    assert isinstance(head, Head)
-    fuser = _Fuser([step for step in middle if isinstance(step, Conv)], head, device)
+    fuser = _Fuser([step for step in plan.steps if isinstance(step, Conv)], plan.head, device)
     launches = [fuser.stem(stem, plan)]
     while fuser.convs:
         launches.append(fuser.bottleneck() or fuser.dense() or fuser.conv())
-    launches.append(fuser.head(head))
+    launches.append(fuser.head(plan.head))
     for launch in launches:
         for view in launch.views.values():
             sizes = view.offset, view.channels, plan.buffers[view.buffer].channels
@@ -165,7 +164,7 @@ class _Fuser:
             "source": head.source,
             "norm": self.norm(head.activation),
             "layer": self.layer(weight, bias),
-            "classes": len(head.bias),
+            "classes": len(head.bias) - head.opacity,
             "CLASSES": len(bias),
         }
         return Launch("head", "head", arguments, (head,))

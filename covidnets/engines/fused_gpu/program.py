@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from covidnets.errors import ExportError
 
 # The kernels index with int32. This leaves room for masked pixels past the end.
 _MAX_ELEMENTS = 2**30
-_TENSOR_NAMES = "canvases", "logits", "features", "maps"
+_TENSOR_NAMES = "canvases", "logits", "features", "maps", "opacity"
 
 Workspace = dict[int, Tensor]
 
@@ -55,6 +56,7 @@ class Program:
             (head["source"].channels,),
             (classes, trunk.height, trunk.width),
         ]
+        self.shapes += [(1, trunk.height, trunk.width)] * plan.head.opacity
         self.max_batch = _MAX_ELEMENTS // max(prod(_shape(buffer)) for buffer in plan.buffers)
         if not self.max_batch:
             raise ExportError("the canvas is too large for the fused-gpu engine")
@@ -127,7 +129,7 @@ class Program:
                 grid = batch, 1 + inputs // block_k
 
         kernel = getattr(kernels, launch.kernel)
-        offered: dict[str, Any] = dict(zip(_TENSOR_NAMES, tensors, strict=True))
+        offered: dict[str, Any] = dict(zip_longest(_TENSOR_NAMES, tensors))
         offered.update(BLOCK_M=tile.pixels, BLOCK_N=block_n, BLOCK_K=block_k)
         offered.update(STAGES=tile.stages, count=count)
         arguments = launch.arguments | {name: _pixels(workspace, views[name]) for name in views}

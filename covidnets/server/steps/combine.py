@@ -13,6 +13,7 @@ from covidnets.server.steps.base import (
     Request,
     Step,
     Tensors,
+    optional_input,
     required_input,
     text_rows,
 )
@@ -34,7 +35,13 @@ class Combine(Step):
         classes = self.model.classes
         members = softmax(np.stack(self._inputs(request, "LOGITS", len(classes)), 1))
         probabilities = members.mean(1).astype(np.float32)
-        maps = _mean_map(self._inputs(request, "MAPS", len(classes)))
+        class_maps = self._inputs(request, "MAPS", len(classes))
+        grid = class_maps[0].shape[2:]
+        maps = _mean_map(class_maps, grid)
+        opacities = self._opacities(request)
+        opacity_maps = np.full_like(maps[:, 0], NO_VALUE)
+        if opacities:
+            opacity_maps = 100 * _mean_map(opacities, grid)[:, 0]
         novelty = self._novelty(self._inputs(request, "FEATURES"))
         records = self._drafts(request)
         for row, record in enumerate(records):
@@ -44,25 +51,32 @@ class Combine(Step):
                 record.probabilities = dict(zip(classes, rounded, strict=True))
                 record.member_probabilities = members[row].round(6).tolist()
                 record.novelty = None if novelty is None else round(float(novelty[row]), 4)
+                if opacities:
+                    share = float(np.mean([member[row].mean() for member in opacities]).clip(0, 1))
+                    record.opacity_percent = round(100 * share, 2)
                 self.results.add(record.label)
             else:
-                probabilities[row] = maps[row] = NO_VALUE
+                probabilities[row] = maps[row] = opacity_maps[row] = NO_VALUE
         return {
             "PROBABILITIES": probabilities,
             "LABEL": text_rows(record.label or "" for record in records),
             "STATUS": text_rows(record.status for record in records),
             "REASON": text_rows(record.reason or "" for record in records),
             "ACTIVATION_MAPS": maps,
+            "OPACITY_MAP": opacity_maps,
             "RECORD": text_rows(map(msgspec.json.encode, records)),
             "MODEL": text_rows([self.identity] * len(records)),
         }
 
     def _inputs(self, request: Request, name: str, *shape: int) -> list[NDArray[np.float32]]:
-        count = len(self.model.members)
-        arrays = [required_input(request, f"{name}_{index}", *shape) for index in range(count)]
-        if not all(np.isfinite(array).all() for array in arrays):
-            raise BadInputError(f"a network's {name} are not finite")
-        return arrays
+        names = (f"{name}_{index}" for index in range(len(self.model.members)))
+        return [_finite_input(request, each, *shape) for each in names]
+
+    def _opacities(self, request: Request) -> list[NDArray[np.float32]]:
+        """The maps of those networks that have this output."""
+        names = (f"OPACITY_{index}" for index in range(len(self.model.members)))
+        sent = (name for name in names if optional_input(request, name) is not None)
+        return [_finite_input(request, name) for name in sent]
 
     def _novelty(self, features: list[NDArray[np.float32]]) -> NDArray[np.float32] | None:
         if not self.calibration.spaces:
@@ -81,9 +95,16 @@ class Combine(Step):
             raise BadInputError("DRAFT must come from the preprocess model") from None
 
 
-def _mean_map(maps: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-    """On the first network's grid: on some canvases, ResNets round up and DenseNets down."""
-    total = np.zeros_like(maps[0])
+def _finite_input(request: Request, name: str, *shape: int) -> NDArray[np.float32]:
+    array = required_input(request, name, *shape)
+    if not np.isfinite(array).all():
+        raise BadInputError(f"a network's {name} are not finite")
+    return array
+
+
+def _mean_map(maps: list[NDArray[np.float32]], grid: tuple[int, ...]) -> NDArray[np.float32]:
+    """On one grid: on some canvases, ResNets round up and DenseNets down."""
+    total = np.zeros((*maps[0].shape[:2], *grid), np.float32)
     for member in maps:
         rows, columns = (
             np.minimum(np.arange(total.shape[axis]), member.shape[axis] - 1) for axis in (2, 3)

@@ -29,7 +29,7 @@ class Network(Step):
                 visible.split(",")[int(index)] if visible else index
             )
         threads = share_cores(self.model).threads
-        self.engine = self.version.load_engine(arguments["model_name"], threads)
+        self.engine = engines.load_member(self.version, arguments["model_name"], threads)
 
     def execute(self, requests: list[Request]) -> list[Any]:
         wanted = []
@@ -39,13 +39,13 @@ class Network(Step):
                 wanted.append(canvases[keep])
             except RefusedError:
                 continue  # Refused again below, where it gets its response.
-        outputs = list(self.engine.run(np.concatenate(wanted))) if wanted else []
+        outputs = self.engine.run(np.concatenate(wanted)).tensors if wanted else {}
 
         def take_own_rows(request: Request) -> Tensors:
             _, keep = self._rows(request)
             tensors = {}
-            for index, name in enumerate(engines.OUTPUTS):
-                own, outputs[index] = np.split(outputs[index], [keep.sum()])
+            for name, left in outputs.items():
+                own, outputs[name] = np.split(left, [keep.sum()])
                 tensors[name] = np.full((len(keep), *own.shape[1:]), NO_VALUE, np.float32)
                 tensors[name][keep] = own
             return tensors
