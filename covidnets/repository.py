@@ -88,6 +88,13 @@ class Version:
             if not (self.path / name).is_file() or sha256_of(self.path / name) != digest:
                 raise EngineError(f"{self.path / name} is damaged or missing. {REBUILD}")
 
+    @property
+    def calibration_path(self) -> Path | None:
+        return self.path / CALIBRATION if self.model.calibration_sha256 else None
+
+    def engine_folder(self, member: str) -> Path:
+        return self.path / member / str(self.model.version)
+
     def load_engine(self, member: str, threads: int = 1) -> "Engine":
         # This and the calibration are imported late: the launcher needs neither.
         from covidnets.engines import load

@@ -6,12 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from covidnets.commands import doctor, export, predict, serve, training
 from covidnets.errors import CovidNetsError
 from covidnets.text import printable
 
 log = logging.getLogger("covidnets")
+# As a number, since Windows has no such signal.
+_KILLED_BY_SIGPIPE = 141
 
 
 class _PlainText(logging.Formatter):
@@ -24,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         "covidnets",
         description="Classify chest CT as covid, healthy or other. Not a medical device.",
     )
+    parser.add_argument("--version", action="version", version=f"covidnets {version('covidnets')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (predict, serve, export, training, doctor):
         module.add_commands(commands)
@@ -48,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, `head` say, has had enough. Python would complain again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _KILLED_BY_SIGPIPE
     except OSError as error:
         log.error("covidnets: %s", error)
         return 1
