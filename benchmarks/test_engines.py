@@ -21,8 +21,7 @@ from covidnets.engines.cpu_program import Program
 from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.engines.plan import compile_plan
 from covidnets.export.fused_cpu import lower
-from covidnets.export.rewrites import rewritten
-from covidnets.export.to_onnx import reference_outputs
+from covidnets.export.to_onnx import reference_outputs, rewritten
 from covidnets.imaging.canvas import CanvasSize, fit
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.networks.architectures import ARCHITECTURES, Network

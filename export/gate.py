@@ -25,16 +25,23 @@ class Reference:
     canvases: Grey
     outputs: Outputs
 
-    def attach(self, model: onnx.ModelProto) -> None:
+    def packed(self) -> bytes:
         buffer = io.BytesIO()
         np.savez_compressed(buffer, self.canvases, *self.outputs.tensors.values())
-        model.metadata_props.add(key=_METADATA_KEY, value=base64.b64encode(buffer.getvalue()))
+        return buffer.getvalue()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Reference":
+        canvases, *outputs = np.load(io.BytesIO(packed)).values()
+        return cls(canvases, Outputs(*outputs))
+
+    def attach(self, model: onnx.ModelProto) -> None:
+        model.metadata_props.add(key=_METADATA_KEY, value=base64.b64encode(self.packed()))
 
     @classmethod
     def attached_to(cls, model: onnx.ModelProto) -> "Reference":
         text = next(entry.value for entry in model.metadata_props if entry.key == _METADATA_KEY)
-        canvases, *outputs = np.load(io.BytesIO(base64.b64decode(text))).values()
-        return cls(canvases, Outputs(*outputs))
+        return cls.unpack(base64.b64decode(text))
 
 
 def gate_canvases(size: CanvasSize) -> Grey:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from safetensors.numpy import load_file
 
 from covidnets.errors import DataError, UsageError
-from covidnets.extras import require
-from covidnets.files import sha256_of
+from covidnets.export.gate import Reference
+from covidnets.export.references import Traced
+from covidnets.export.rewrites import write_graph
 from covidnets.protocol import MAX_MEMBERS
 from covidnets.weights import require_one_task
 
@@ -43,22 +45,20 @@ def read_graphs(paths: Sequence[Path]) -> list[Graph]:
 
 def _read(path: Path) -> Graph:
     try:
-        model = (
-            onnx.load(path, load_external_data=False) if path.suffix == ".onnx" else _trace(path)
-        )
+        is_onnx = path.suffix == ".onnx"
+        model = onnx.load(path, load_external_data=False) if is_onnx else _write(path)
         facts = json.loads({item.key: item.value for item in model.metadata_props}[_METADATA_KEY])
-    except (OSError, DecodeError, KeyError) as error:
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error}") from error
+    except (DecodeError, KeyError) as error:
         raise DataError(f"{path} is not an ONNX file from `covidnets export`: {error}") from error
     return Graph(model, tuple(facts["classes"]), facts["sha256"])
 
 
-def _trace(path: Path) -> onnx.ModelProto:
-    require("train")
-    from covidnets.export.to_onnx import to_onnx
-    from covidnets.networks.checkpoint import Checkpoint
-
-    checkpoint = Checkpoint.load(path)
-    model = to_onnx(checkpoint.network, checkpoint.canvas)
-    facts = {"classes": checkpoint.classes, "sha256": sha256_of(path)}
+def _write(checkpoint: Path) -> onnx.ModelProto:
+    traced = Traced.shipped(checkpoint) or Traced.by_pytorch(checkpoint)
+    model = write_graph(traced.outline, load_file(checkpoint), traced.canvas)
+    Reference.unpack(traced.reference).attach(model)
+    facts = {"classes": traced.classes, "sha256": traced.weights_sha256}
     model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(facts))
     return model

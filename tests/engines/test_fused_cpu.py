@@ -21,8 +21,7 @@ from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
 from covidnets.export.fused_cpu import build, lower
 from covidnets.export.gate import differences, gate_canvases
-from covidnets.export.rewrites import rewritten
-from covidnets.export.to_onnx import reference_outputs
+from covidnets.export.to_onnx import reference_outputs, rewritten
 from covidnets.imaging.canvas import CanvasSize, fit
 from covidnets.networks.architectures import ARCHITECTURES, Network
 from covidnets.networks.checkpoint import Checkpoint

@@ -16,7 +16,7 @@ from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
 from covidnets.export import fused_gpu
-from covidnets.export.rewrites import rewritten
+from covidnets.export.to_onnx import rewritten
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.networks.architectures import Network
 from tests.gpu import plans, rehearsal
