@@ -6,14 +6,12 @@
 <root>/current -> versions/3
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, flock
-from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -23,39 +21,41 @@ import covidnets.model_repository
 from covidnets.errors import EngineError, UsageError
 from covidnets.files import sha256_of
 from covidnets.protocol import ModelInfo
+from covidnets.software import software_digest
 
 if TYPE_CHECKING:
-    from covidnets.engines import Engine
     from covidnets.verdict.calibration import Calibration
 
 TEMPLATES = Path(covidnets.model_repository.__file__).parent
 MANIFEST = "release.json"
 CALIBRATION = "ensemble.calibration"
 REBUILD = "Run `covidnets export` (with the same checkpoints, if they were your own) to rebuild it."
+FORMAT_VERSION = 2
 _KEPT_VERSIONS = 5
-
-
-def engine_file(engine: str) -> str:
-    return "model.plan" if engine == "tensorrt" else "model.engine"
-
-
-@cache
-def software_digest() -> str:
-    """Changes with the code that a version's configs, engines and answers depend on."""
-    package = Path(__file__).parent
-    patterns = ("engines/**/*.py", "imaging/*.py", "server/steps/*.py", "protocol.py", "study.py")
-    files = [path for pattern in patterns for path in sorted(package.glob(pattern))]
-    files += sorted(TEMPLATES.glob("*/config.pbtxt"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+# How the SHA-256 of each calibration that was shipped with manifests of format 1 begins.
+_FORMAT_1_CALIBRATIONS = ("437ab85863bc618c", "0e14d64f4145575b")
 
 
 class Manifest(msgspec.Struct, frozen=True):
     model: ModelInfo
-    shipped: bool
     software: str
     # Each network's worst differences from PyTorch at the gate.
     parity: dict[str, dict[str, float]]
     sha256: dict[str, str]
+    # Nobody chose these weights: first use did, and moves on to newer shipped ones.
+    follows_shipped: bool = msgspec.field(name="shipped")
+    # Otherwise it was the best that worked, and first use may find a better one.
+    engine_named: bool = True
+    format_version: int = 1
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Manifest":
+        manifest = msgspec.json.decode(text, type=cls)
+        # Format 1 marks every export of the shipped networks, also with a site's own calibration.
+        calibration = manifest.model.calibration_sha256 or ""
+        if manifest.format_version == 1 and not calibration.startswith(_FORMAT_1_CALIBRATIONS):
+            return msgspec.structs.replace(manifest, follows_shipped=False)
+        return manifest
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Version:
     def at(cls, path: Path) -> "Version":
         path = path.resolve()
         try:
-            return cls(path, msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest))
+            return cls(path, Manifest.decode((path / MANIFEST).read_bytes()))
         except (OSError, msgspec.DecodeError) as error:
             raise EngineError(f"{path} is not a whole model version. {REBUILD}") from error
 
@@ -91,19 +91,6 @@ class Version:
     @property
     def calibration_path(self) -> Path | None:
         return self.path / CALIBRATION if self.model.calibration_sha256 else None
-
-    def engine_folder(self, member: str) -> Path:
-        return self.path / member / str(self.model.version)
-
-    def load_engine(self, member: str, threads: int = 1) -> "Engine":
-        # This and the calibration are imported late: the launcher needs neither.
-        from covidnets.engines import load
-
-        path = self.path / member / str(self.model.version) / engine_file(self.model.engine)
-        try:
-            return load(self.model.engine, path, threads)
-        except EngineError as error:
-            raise EngineError(f"{error}. {REBUILD}") from None
 
     def calibration(self) -> "Calibration":
         from covidnets.verdict.calibration import Calibration

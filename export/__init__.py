@@ -1,4 +1,1 @@
 """From checkpoints, through ONNX and an engine, to a verified model version."""
-
-# Best first.
-ENGINES = ("tensorrt", "fused-gpu", "fused-cpu")

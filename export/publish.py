@@ -5,11 +5,13 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 from google.protobuf import text_format
 
+from covidnets.engine_kinds import ENGINES
 from covidnets.errors import DataError, ExportError
 from covidnets.export import configs, engines
 from covidnets.export.members import Graph, read_graphs
@@ -17,54 +19,71 @@ from covidnets.files import sha256_of, write_atomically
 from covidnets.protocol import Member, ModelInfo
 from covidnets.repository import (
     CALIBRATION,
+    FORMAT_VERSION,
     MANIFEST,
     TEMPLATES,
     Manifest,
     Repository,
     Version,
-    engine_file,
-    software_digest,
 )
-from covidnets.server.binary import installed_triton
+from covidnets.software import software_digest
 from covidnets.verdict.calibration import Calibration
-from covidnets.weights import SHIPPED, calibration_name, checkpoints_in
+from covidnets.weights import calibration_name, checkpoints_in
 
 log = logging.getLogger(__name__)
 
 
 def export(
-    repository: Repository, paths: Sequence[Path] = (), engine: str | None = None
+    repository: Repository,
+    paths: Sequence[Path] = (),
+    engine: str | None = None,
+    calibration: Path | None = None,
 ) -> Version:
-    """Publish the checkpoints (by default the shipped ones) as the repository's current version."""
+    """Publish the checkpoints (by default the shipped ones) as the repository's current version.
+
+    Without `calibration`, theirs is looked for beside them.
+    """
     with repository.locked():
-        return export_while_locked(repository, paths, engine)
+        attempt = partial(
+            publish, repository, paths, calibration=calibration, engine_named=engine is not None
+        )
+        return engines.with_best_engine(engine, attempt)
 
 
-def export_while_locked(
-    repository: Repository, paths: Sequence[Path], engine: str | None
+def publish(
+    repository: Repository,
+    paths: Sequence[Path],
+    engine: str,
+    *,
+    engine_named: bool,
+    calibration: Path | None = None,
+    follows_shipped: bool = False,
 ) -> Version:
+    """One attempt, with one engine. The caller holds the repository's lock."""
     paths = checkpoints_in(paths)
-    return engines.with_best_engine(engine, lambda name: _publish(repository, paths, name))
-
-
-def _publish(repository: Repository, paths: Sequence[Path], engine: str) -> Version:
     log.info("exporting %s for the %s engine", ", ".join(path.name for path in paths), engine)
     graphs = read_graphs(paths)
-    calibration = _find_calibration(paths, graphs)
+    weights = {graph.weights_sha256 for graph in graphs}
+    calibration = calibration or _calibration_beside(paths, weights)
+    if calibration and set(Calibration.load(calibration).spaces) != weights:
+        raise DataError(
+            f"{calibration} was fitted for other weights: export it with its own checkpoints, "
+            "or run `covidnets calibrate`"
+        )
     try:
         with repository.publishing() as (draft, number):
             model = _describe(graphs, number, engine, calibration)
             parity = _write_models(draft, model, graphs)
             if calibration:
-                # Under its own name too, so that this version's ONNX files can be exported again.
-                for copy in (draft / CALIBRATION, draft / "onnx" / calibration.name):
+                # Beside the ONNX files too, so that they can be exported again.
+                for copy in (draft / CALIBRATION, draft / "onnx" / calibration_name(weights)):
                     write_atomically(copy, calibration.read_bytes())
             served = [
                 path for path in draft.rglob("*") if path.is_file() and path.suffix != ".onnx"
             ]
             digests = {str(path.relative_to(draft)): sha256_of(path) for path in sorted(served)}
-            shipped = {graph.weights_sha256 for graph in graphs} == set(map(sha256_of, SHIPPED))
-            manifest = Manifest(model, shipped, software_digest(), parity, digests)
+            origin = follows_shipped, engine_named
+            manifest = Manifest(model, software_digest(), parity, digests, *origin, FORMAT_VERSION)
             write_atomically(draft / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
     except OSError as error:
         raise ExportError(
@@ -73,12 +92,9 @@ def _publish(repository: Repository, paths: Sequence[Path], engine: str) -> Vers
     return Version.at(repository.root / "current")
 
 
-def _find_calibration(paths: Sequence[Path], graphs: Sequence[Graph]) -> Path | None:
-    weights = {graph.weights_sha256 for graph in graphs}
+def _calibration_beside(paths: Sequence[Path], weights: set[str]) -> Path | None:
     for path in paths:
         if (found := path.with_name(calibration_name(weights))).exists():
-            if set(Calibration.load(found).spaces) != weights:
-                raise DataError(f"{found} was fitted for other weights: run `covidnets calibrate`")
             return found
     log.warning(
         "this ensemble has no calibration, so its study verdicts will be marked uncalibrated; "
@@ -114,8 +130,7 @@ def _describe(
 def _write_models(
     draft: Path, model: ModelInfo, graphs: Sequence[Graph]
 ) -> dict[str, dict[str, float]]:
-    triton = installed_triton()
-    native_plan = model.engine == "tensorrt" and triton is not None and triton.has_tensorrt_backend
+    native_plan = model.engine == "tensorrt" and _triton_serves_plans()
     for config in configs.shared_configs(model, [g.model.graph for g in graphs], native_plan):
         _write_model(draft, config, config.name, model.version)
     parity = {}
@@ -124,7 +139,7 @@ def _write_models(
         folder = _write_model(draft, config, "network", model.version)
         write_atomically(draft / "onnx" / f"{member.name}.onnx", graph.model.SerializeToString())
         found = engines.build_and_gate(
-            model.engine, graph.model, folder / engine_file(model.engine)
+            model.engine, graph.model, folder / ENGINES[model.engine].file
         )
         log.info(
             "%s passed the parity gate: probabilities within %.1g",
@@ -133,6 +148,12 @@ def _write_models(
         )
         parity[member.name] = found
     return parity
+
+
+def _triton_serves_plans() -> bool:
+    """The bundled Triton has only the Python backend."""
+    found = shutil.which("tritonserver")
+    return found is not None and (Path(found).resolve().parents[1] / "backends/tensorrt").is_dir()
 
 
 def _write_model(draft: Path, config: configs.Config, template: str, number: int) -> Path:

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from covidnets.commands import Commands, add_repository, command
+from covidnets.engine_kinds import ENGINES
 from covidnets.errors import CovidNetsError
-from covidnets.extras import require
+from covidnets.extras import require, require_server
 from covidnets.text import aligned
 
 # A full batch of uncompressed DICOM slices passes through it, with room for an update.
@@ -28,10 +29,10 @@ def doctor(options: Namespace) -> int:
         "fused-cpu engine": _cpu_engine,
     }
     optional: dict[str, Callable[[], str]] = {
-        "fused-gpu engine": partial(_gpu_engine, "fused-gpu"),
-        "tensorrt engine": partial(_gpu_engine, "tensorrt"),
+        **{f"{name} engine": partial(_gpu_engine, name) for name in ENGINES if ENGINES[name].gpu},
         "training": partial(_extra, "train"),
         "DICOM reports": partial(_extra, "dicom-output"),
+        "DICOM listener": partial(_extra, "listen"),
     }
     rows = {"client": ["yes", "`covidnets predict --url` works with any covidnets server"]}
     for name, check in (needed | optional).items():
@@ -46,6 +47,7 @@ def doctor(options: Namespace) -> int:
 
 
 def _triton() -> str:
+    require_server()
     from covidnets.server.binary import find_triton
 
     triton = find_triton()
@@ -69,19 +71,19 @@ def _shared_memory() -> str:
 
 
 def _model(root: Path | None) -> str:
-    require("server")
+    require("export")
+    from covidnets.engines import load_member
     from covidnets.repository import Repository
 
     repository = Repository(root)
     version = repository.current()
     if version is None:
-        require("export", "train")
         return f"the shipped weights will be exported to {repository.root} on first use"
     if version.stale:
         return f"{version.summary} is from another release, and will be rebuilt on first use"
     version.verify()
     for member in version.model.members:
-        version.load_engine(member.name)
+        load_member(version, member.name)
     return f"{version.summary} of {repository.numbers()} in {repository.root}"
 
 
@@ -95,7 +97,7 @@ def _cpu_engine() -> str:
 
 def _gpu_engine(name: str) -> str:
     require("export")
-    from covidnets.export.engines import unavailable
+    from covidnets.engines import unavailable
 
     if reason := unavailable(name):
         raise CovidNetsError(reason)

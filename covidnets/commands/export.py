@@ -4,8 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from covidnets.commands import Commands, add_repository, command, positive
-from covidnets.export import ENGINES
+from covidnets.engine_kinds import ENGINES
+from covidnets.errors import UsageError
 from covidnets.extras import require
+from covidnets.weights import MODELS
 
 
 def add_commands(commands: Commands) -> None:
@@ -16,12 +18,23 @@ def add_commands(commands: Commands) -> None:
         type=Path,
         metavar="CHECKPOINT",
         help="checkpoints of one task, ONNX files of an earlier export, or a folder of either "
-        "(default: the shipped pair)",
+        "(default: a shipped model)",
+    )
+    parser.add_argument(
+        "--model",
+        choices=MODELS,
+        help="the shipped model: the paper's ensemble (default), or one network distilled from it",
+    )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="from `covidnets calibrate` (default: the one beside the checkpoints)",
     )
     parser.add_argument(
         "--engine",
         choices=ENGINES,
-        help="default: the first of these that this machine can run",
+        help="default: the first of these that works on this machine",
     )
     add_repository(parser)
     parser = command(commands, rollback)
@@ -33,17 +46,21 @@ def add_commands(commands: Commands) -> None:
 
 def export(options: Namespace) -> None:
     """build, check and publish a model version; a running server switches to it"""
+    if options.model and options.checkpoints:
+        raise UsageError("give either checkpoints or --model")
     require("export")
     from covidnets.export import publish
     from covidnets.repository import Repository
 
-    version = publish.export(Repository(options.repository), options.checkpoints, options.engine)
+    paths = options.checkpoints or MODELS[options.model or "ensemble"]
+    repository = Repository(options.repository)
+    version = publish.export(repository, paths, options.engine, options.calibration)
     print(f"{version.summary} is in {version.path}")
 
 
 def rollback(options: Namespace) -> None:
     """make an earlier model version current; a running server switches to it"""
-    require("server")
+    require("export")
     from covidnets.repository import Repository
 
     print(f"{Repository(options.repository).roll_back(options.version).summary} is current")

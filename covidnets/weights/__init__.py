@@ -6,9 +6,10 @@ from pathlib import Path
 
 from covidnets.errors import UsageError
 
-SHIPPED = tuple(
-    Path(__file__).with_name(f"{name}.safetensors") for name in ("covid_resnet", "covid_densenet")
-)
+FOLDER = Path(__file__).parent
+SHIPPED = tuple(FOLDER / f"{name}.safetensors" for name in ("covid_resnet", "covid_densenet"))
+# What `covidnets export --model` offers.
+MODELS = {"ensemble": SHIPPED, "fast": (FOLDER / "fast",)}
 
 
 def checkpoints_in(paths: Sequence[Path]) -> list[Path]:

@@ -11,7 +11,8 @@ from covidnets.app.first_use import version_to_serve
 from covidnets.errors import UsageError
 from covidnets.export import configs, engines
 from covidnets.protocol import MAX_BATCH
-from covidnets.repository import Repository, Version, software_digest
+from covidnets.repository import Repository, Version
+from covidnets.software import software_digest
 from tests.models import CANVAS, export, write_checkpoints
 from tests.servers import COVIDNETS, run, wait_until
 
