@@ -1,22 +1,30 @@
-# Triton's Python backend needs numpy 1, and that needs Python 3.11 or 3.12.
+# The bundled Triton needs numpy 1, and that needs Python 3.11 or 3.12.
 PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.11,$(shell \
 	$(name) -c 'import sys; sys.version_info[:2] in [(3, 11), (3, 12)] and print("$(name)")' 2>/dev/null)))
 BIN := .venv/bin
 # The Python sources are installed in place; only these need another install when they change.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/*)
+# What each environment holds. Each includes the one before it, and only the first lacks torch.
+EXTRAS_run := triton,listen
+EXTRAS_all := all
+EXTRAS_dev := dev
+# Only the GPU engines and one's own checkpoints need torch.
+GPU = $(shell command -v nvidia-smi)
+OWN_CHECKPOINTS := $(if $(filter export,$(MAKECMDGOALS)),$(shell for word in $(ARGS); do \
+	[ -e "$$word" ] && find -H "$$word" -maxdepth 1 -name '*.safetensors'; done))
 # Paths reach the commands through the environment, so that no character in them is special.
 override INPUT := $(value INPUT)
 override DATA := $(value DATA)
 export INPUT DATA
 
-.PHONY: setup run export serve train test lint bench test-gpu bench-gpu
+.PHONY: setup run export serve train test lint references bench test-gpu bench-gpu
 
 setup: .venv/.dev
 
-run: .venv/.all
+run: .venv/.run
 	@if [ -n "$$INPUT" ]; then $(BIN)/covidnets predict $(ARGS) -- "$$INPUT"; else $(BIN)/covidnets demo $(ARGS); fi
 
-serve export: .venv/.all
+serve export: .venv/.$(if $(GPU)$(OWN_CHECKPOINTS),all,run)
 	@exec $(BIN)/covidnets $@ $(ARGS)
 
 train: .venv/.all
@@ -25,13 +33,21 @@ train: .venv/.all
 test: setup
 	$(BIN)/pytest $(ARGS)
 
-# mypy follows the wheel's folder mapping only on an installed wheel.
+# mypy and import-linter follow the wheel's folder mapping only on an installed wheel.
+# -S keeps the editable install from taking its place.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/installed
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target build/installed .
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target build/installed \
+		--config-settings wheel.cmake=false .
+	PYTHONPATH=build/installed:$$(echo .venv/lib/*/site-packages) \
+		$(BIN)/python -S $(BIN)/lint-imports --no-cache
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p covidnets
+
+# After any change to the shipped checkpoints.
+references: .venv/.all
+	$(BIN)/python -m covidnets.export.references
 
 # With URL=host:port, only the latencies of that running server are measured.
 bench: setup
@@ -50,8 +66,9 @@ bench-gpu: $(if $(PYTEST),,setup)
 $(BIN)/pip:
 	@$(or $(PYTHON),$(error covidnets needs Python 3.11 or 3.12; name one with PYTHON=path)) -m venv .venv
 
-.venv/.all .venv/.dev: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing covidnets[$*] into .venv. The first time takes a few minutes." >&2
-	@$(BIN)/pip install --quiet -c constraints.txt scikit-build-core nanobind cmake ninja >&2
-	@PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[$*]' >&2
-	@touch .venv/.all $@
+# Unlike -c, the variables also reach the builds of packages that have no wheel.
+.venv/.run .venv/.all .venv/.dev: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing covidnets[$(EXTRAS_$*)] into .venv. The first time takes a few minutes." >&2
+	@PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
+		$(BIN)/pip install --quiet -e '.[$(EXTRAS_$*)]' >&2
+	@touch .venv/.run $(if $(filter dev,$*),.venv/.all) $@

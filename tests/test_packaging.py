@@ -1,63 +1,90 @@
-"""The wheel, installed outside the checkout."""
+"""The Makefile and the extras. .ci/test_installs.py makes real installs."""
 
-import json
 import os
 import subprocess
-import sys
-import sysconfig
-import venv
-import zipfile
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from covidnets import extras
 from covidnets.errors import UsageError
-from tests.models import picture
+from tests.servers import run
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def test_the_wheel_classifies_a_slice_outside_the_checkout(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    build = [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
-    subprocess.run(build, check=True, env=os.environ | {"PATH": path})
-    (wheel,) = tmp_path.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0].split("-")[0] for name in names} == {"covidnets"}
-    assert not [name for name in names if "/versions/" in name or "/current" in name]
-
-    # A path entry lends the dependencies, but does not run the editable install's import hook.
-    home = tmp_path / "venv"
-    venv.create(home, symlinks=True)
-    (packages,) = home.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([*pip, "install", "--no-deps", "--target", packages, wheel], check=True)
-
-    (tmp_path / "slice.png").write_bytes(picture(0))
-    environment = {
-        name: value for name, value in os.environ.items() if name != "COVIDNETS_REPOSITORY"
-    }
-    command = [home / "bin/python", "-m", "covidnets", "predict", "slice.png", "--format=json"]
-    printed = subprocess.check_output(
-        command, cwd=tmp_path, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}
-    )
-    assert json.loads(printed)["slices"][0]["label"] in ("covid", "healthy", "other")
-    assert (tmp_path / "covidnets/model_repository/current/release.json").exists()
+def commands_of(*arguments, **options):
+    command = ["make", "--dry-run", "--always-make", "ARGS=", *arguments]
+    return subprocess.check_output(command, cwd=ROOT, text=True, **options)
 
 
 @pytest.mark.parametrize(
     "target", ["run", "export", "serve", "train", "test", "lint", "bench", "test-gpu", "bench-gpu"]
 )
 def test_every_make_target_sets_up_first_and_keeps_paths_out_of_the_shell(target):
-    command = ["make", "--dry-run", "--always-make", target, "INPUT=a'$(b)", "DATA=a'$(b)"]
-    lines = subprocess.check_output(command, cwd=ROOT, text=True)
+    lines = commands_of(target, "INPUT=a'$(b)", "DATA=a'$(b)")
     assert lines.index("-m venv") < lines.index("pip install") < lines.rindex(".venv/bin/")
     assert "a'" not in lines
 
 
-def test_a_missing_extra_is_named_with_its_command(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: name != "torch")
-    with pytest.raises(UsageError, match=r"the train extra .* pip install '\.\[all\]'"):
-        extras.require("export", "train")
+@pytest.mark.parametrize(
+    ("arguments", "installed"),
+    [
+        ("", "triton,listen"),
+        ("--model fast --repository '{}'", "triton,listen"),
+        ("'{}/my run'", "all"),
+        ("--engine fused-cpu '{}/my run/a.safetensors'", "all"),
+    ],
+)
+def test_make_export_installs_torch_only_for_ones_own_checkpoints(tmp_path, arguments, installed):
+    (tmp_path / "my run").mkdir()
+    (tmp_path / "my run/a.safetensors").touch()
+    assert f"'.[{installed}]'" in commands_of(
+        "export", "GPU=", f"ARGS={arguments.format(tmp_path)}"
+    )
+
+
+def test_a_gpu_brings_torch_to_make_export_but_not_to_make_run(tmp_path):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert "'.[all]'" in commands_of("export", env=environment)
+    assert "'.[triton,listen]'" in commands_of("run", env=environment)
+
+
+@pytest.mark.parametrize(
+    ("absent", "asked", "named"),
+    [
+        ({"highdicom", "torch"}, ["dicom-output"], "dicom-output"),
+        ({"highdicom"}, ["listen"], "listen"),
+        ({"torch"}, ["export", "train"], "train"),
+        ({"onnx", "psutil"}, ["export", "server"], "server"),
+        ({"onnx", "psutil", "torch"}, ["train", "export", "server"], "train,server"),
+    ],
+)
+def test_the_smallest_extra_that_helps_is_named(monkeypatch, absent, asked, named):
+    found = metadata.distributions
+    monkeypatch.setattr(
+        metadata, "distributions", lambda name: () if name in absent else found(name=name)
+    )
+    with pytest.raises(UsageError) as raised:
+        extras.require(*asked)
+    assert str(raised.value).endswith(f"pip install -e '.[{named}]'")
+
+
+def test_the_version_is_printed():
+    assert run("--version").stdout == f"covidnets {PROJECT['version']}\n"
+
+
+def test_every_requirement_is_pinned():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pinned = {canonicalize_name(Requirement(line).name) for line in lines if line[0] != "#"}
+    groups = PROJECT["optional-dependencies"] | {"tensorrt": [], "": PROJECT["dependencies"]}
+    named = {
+        canonicalize_name(Requirement(line).name) for group in groups.values() for line in group
+    }
+    assert named - pinned == {"covidnets"}
