@@ -60,9 +60,12 @@ class SliceRecord(Struct, omit_defaults=True):
     novelty: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     # Aerated lung over the body's area. Not measured for callers who send canvases.
     lung: Probability = 1.0
+    # The share of it on the side that has less. Slices that the screen skips have both too.
+    balance: Probability | None = None
     study: str | None = None
     series: str | None = None
     position: Annotated[float, Meta(ge=-1e9, le=1e9)] | None = None
+    thickness: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     # `crop` of the upright slice was scaled into `box` on the canvas.
     crop: Rectangle | None = None
     box: Rectangle | None = None
@@ -80,5 +83,7 @@ class Verdict(Struct, frozen=True):
     model: str
     # The opaque share of all the lung that was classified. None from a model without that output.
     opacity_percent: float | None = None
-    # How much of the chest the classified slices stand for, gaps left out. None without positions.
+    # How much of the chest the classified slices stand for, gaps left out. None for pictures.
     length_mm: float | None = None
+    # Whether they cover both whole lungs. Only then can the label be `healthy`.
+    complete: bool = False

@@ -90,21 +90,23 @@ _REFUSED_SHARE = 0.01
 _MARGIN = 0.15
 
 
-def screen(measures: Measures, limits: ScreenLimits) -> None:
-    """Raise SkippedError, with the reason, unless the slice looks like a chest CT with lung."""
+def refusal(measures: Measures, limits: ScreenLimits) -> str | None:
+    """Why the slice does not look like a chest CT with lung, or None if it does."""
     for name, (_, reason) in _RULES.items():
         if getattr(measures, name) < getattr(limits, name):
-            raise SkippedError(reason)
+            return reason
     if sum(_shortfalls(measures, limits)) > limits.shortfall:
-        raise SkippedError("does not look like an axial chest CT slice in a lung window")
+        return "does not look like an axial chest CT slice in a lung window"
+    return None
+
+
+def screen(measures: Measures, limits: ScreenLimits) -> None:
+    if reason := refusal(measures, limits):
+        raise SkippedError(reason)
 
 
 def passes(measures: Measures, limits: ScreenLimits) -> bool:
-    try:
-        screen(measures, limits)
-    except SkippedError:
-        return False
-    return True
+    return refusal(measures, limits) is None
 
 
 def fit_limits(measures: Sequence[Measures]) -> ScreenLimits:

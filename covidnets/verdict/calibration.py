@@ -13,21 +13,23 @@ from safetensors.numpy import save
 from covidnets.errors import DataError
 from covidnets.files import write_atomically
 from covidnets.imaging.screen import ScreenLimits
+from covidnets.repository import Version
 from covidnets.verdict.rule import StudyRule
 
-FORMAT_VERSION = 1
-Floats = NDArray[np.float32]
+# Format 1 lacks the rule's focus, whose defaults leave its probabilities as they were fitted.
+FORMAT_VERSION = 2
+Features = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class FeatureSpace:
     """Where one network's pooled features of validation slices lie."""
 
-    mean: Floats
-    directions: Floats
-    typical_residual: Floats
+    mean: Features
+    directions: Features
+    typical_residual: Features
 
-    def novelty(self, features: Floats) -> Floats:
+    def novelty(self, features: Features) -> Features:
         """The part of the features that the main directions do not explain."""
         centred = features - self.mean
         residual = centred - centred @ self.directions.T @ self.directions
@@ -52,7 +54,7 @@ class Calibration:
     # What was measured when it was fitted.
     validation: dict[str, float] = field(default_factory=dict)
 
-    def novelty(self, weights: Sequence[str], features: Sequence[Floats]) -> Floats:
+    def novelty(self, weights: Sequence[str], features: Sequence[Features]) -> Features:
         pairs = zip(weights, features, strict=True)
         return np.asarray(np.mean([self.spaces[key].novelty(rows) for key, rows in pairs], 0))
 
@@ -66,11 +68,15 @@ class Calibration:
         write_atomically(path, save(tensors, {"covidnets": msgspec.json.encode(header).decode()}))
 
     @classmethod
+    def of(cls, version: Version) -> "Calibration":
+        return cls.load(path) if (path := version.calibration_path) else cls()
+
+    @classmethod
     def load(cls, path: Path) -> "Calibration":
         try:
             with safe_open(path, "np") as file:
                 text = (file.metadata() or {})["covidnets"]
-                if (found := msgspec.json.decode(text)["format_version"]) != FORMAT_VERSION:
+                if (found := msgspec.json.decode(text)["format_version"]) not in (1, 2):
                     raise DataError(f"{path} has calibration format {found}: upgrade covidnets")
                 header = msgspec.json.decode(text, type=_Header)
                 parts = FeatureSpace.__dataclass_fields__

@@ -1,83 +1,119 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from covidnets.protocol import Member, ModelInfo, SliceRecord
 from covidnets.verdict.rule import StudyRule, decide
+from tests.verdict.studies import COVID, HEALTHY, MODEL, OTHER, folder, judge, scan, showing
 
-CLASSES = ("covid", "healthy", "other")
-COVID, HEALTHY, OTHER = (0.9, 0.05, 0.05), (0.03, 0.9, 0.07), (0.05, 0.05, 0.9)
+CERTAIN = (0.98, 0.01, 0.01)
 
 
-def verdict(slices, step=2.0, rule=None, classes=CLASSES, second=None, **fields):
-    model = ModelInfo("m", 1, "fused-cpu", classes, (64, 96), (Member("a", "a", ""),) * 2, None)
-    records = [
-        SliceRecord(
-            "ok",
-            "m",
-            member_probabilities=(tuple(shares), second or tuple(shares)),
-            position=step and index * step,
-            **{name: values[index] for name, values in fields.items()},
-        )
-        for index, shares in enumerate(slices)
-    ]
-    return decide(records, model, rule or StudyRule())
+def between(low, high, shares):
+    return lambda position: shares if low <= position < high else HEALTHY
 
 
 @pytest.mark.parametrize(("ill", "label"), [(COVID, "covid"), (OTHER, "other")])
-@pytest.mark.parametrize("step", [None, 1.0, 5.0])
-def test_disease_in_a_fifth_of_the_slices_decides(ill, label, step):
-    found = verdict([HEALTHY] * 100 + [ill] * 40 + [HEALTHY] * 60, step)
+@pytest.mark.parametrize("step", [1, 5])
+@pytest.mark.parametrize("fields", [{}, {"position": None}, {"position": 0.0}])
+def test_disease_in_a_fifth_of_the_lung_decides(ill, label, step, fields):
+    records = scan(step, shows=between(100, 150, ill))
+    found = judge([replace(each, **fields) for each in records])
     assert found.label == label
-    assert all(100 <= row < 140 for row in found.key_slices)
+    assert [100 <= records[row].position < 150 for row in found.key_slices] == [True] * 4
 
 
-def test_a_few_odd_slices_do_not():
-    found = verdict([HEALTHY] * 97 + [COVID] * 3)
+@pytest.mark.parametrize(("step", "length"), [(0.6, 18), (1, 24), (5, 15), (8, 24), (12, 36)])
+@pytest.mark.parametrize("start", [12, 120, 204])
+def test_a_short_run_of_disease_is_not_healthy(step, length, start):
+    records = scan(step, shows=between(start, start + length, CERTAIN))
+    assert judge(records).label != "healthy"
+    assert judge(records, StudyRule(focus_weight=1)).label == "covid"
+
+
+def test_nor_is_it_without_positions():
+    records = scan(8, shows=between(120, 144, CERTAIN))
+    assert judge([replace(each, position=0.0) for each in records]).label != "healthy"
+    assert judge(folder([HEALTHY] * 35 + [CERTAIN] * 3)).label != "healthy"
+
+
+@pytest.mark.parametrize("step", [0.6, 2.5, 10])
+def test_scattered_false_alarms_leave_a_scan_healthy(step):
+    records = scan(step, shows=lambda _: (0.01, 0.97, 0.02))
+    records[5::12] = [showing(each, (0.1, 0.2, 0.7)) for each in records[5::12]]
+    assert judge(records).label == "healthy"
+
+
+def test_a_few_odd_slices_do_not_decide_but_are_shown():
+    records = scan(2, shows=between(100, 106, COVID))
+    found = judge(records)
     assert found.label == "healthy"
-    assert found.key_slices[0] >= 97
+    assert 100 <= records[found.key_slices[0]].position < 106
 
 
-def test_slivers_of_lung_do_not():
-    assert verdict([COVID] * 25 + [HEALTHY] * 75, lung=[0.03] * 25 + [0.4] * 75).label == "healthy"
+def test_slivers_of_lung_do_not_decide():
+    sliver = showing(replace(scan(2, 10, 11)[0], lung=0.012), COVID)
+    slivers = [replace(sliver, position=position) for position in range(-50, 4, 2)]
+    assert judge([*slivers, *scan(2, 4)]).label == "healthy"
 
 
 def test_the_verdict_does_not_depend_on_slice_thickness():
-    rng = np.random.default_rng(0)
-    thin = np.array([rng.dirichlet(6 * np.array(each)) for each in [HEALTHY] * 260 + [COVID] * 40])
-    found = [
-        verdict(thin.reshape(-1, mm, 3).mean(1), float(mm)).probabilities for mm in (1, 2, 5, 10)
-    ]
-    assert np.ptp([list(each.values()) for each in found], axis=0).max() < 0.02
+    rng, shows = np.random.default_rng(0), between(100, 140, COVID)
+    thin = np.array([rng.dirichlet(6 * np.array(shows(mm))) for mm in range(250)])
+
+    def thick(mm):
+        return scan(mm, mm / 2, 250, lambda at: thin[int(at - mm / 2) :][:mm].mean(0))
+
+    found = [list(judge(thick(mm)).probabilities.values()) for mm in (1, 2, 5, 10)]
+    assert np.ptp(found, axis=0).max() < 0.02
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(
     st.lists(
-        st.sampled_from([COVID, HEALTHY, OTHER, (0, 1, 0), (1, 0, 0)]), min_size=1, max_size=40
+        st.sampled_from([COVID, HEALTHY, OTHER, (0, 1, 0), (1, 0, 0)]), min_size=1, max_size=25
     )
 )
-def test_probabilities_sum_to_one_and_ignore_direction_and_copies(slices):
-    found = verdict(slices).probabilities
-    assert sum(found.values()) == pytest.approx(1, abs=1e-5)
-    assert verdict(slices[::-1]).probabilities == pytest.approx(found, abs=1e-4)
-    assert verdict(slices * 2, None).probabilities == pytest.approx(
-        verdict(slices, None).probabilities, abs=1e-5
-    )
+def test_probabilities_sum_to_one_and_ignore_order_and_copies(slices):
+    records = scan(10, 5, 10 * len(slices), lambda position: slices[int(position // 10)])
+    rule = StudyRule(focus_weight=0.5)
+    found = judge(records, rule)
+    assert sum(found.probabilities.values()) == pytest.approx(1, abs=1e-5)
+    for same in (random.Random(0).sample(records, len(records)), records * 2):
+        again = judge(same, rule)
+        assert again.probabilities == pytest.approx(found.probabilities, abs=1e-4)
+        assert (again.complete, again.length_mm) == (found.complete, found.length_mm)
 
 
 def test_each_doubt_makes_a_study_uncertain_and_is_named():
-    rule = StudyRule(min_confidence=0.45, max_novelty=2)
+    [ill] = folder([COVID])
     cases = {
-        "the evidence is weak": verdict([(0.4, 0.3, 0.3)], rule=rule),
-        "the networks disagree": verdict([COVID], rule=rule, second=OTHER),
-        "the scan is unlike the training data": verdict([COVID], rule=rule, novelty=[3]),
+        "the evidence is weak": showing(ill, (0.4, 0.3, 0.3)),
+        "the networks disagree": replace(ill, member_probabilities=(COVID, OTHER)),
+        "the scan is unlike the training data": replace(ill, novelty=3),
     }
-    for doubt, found in cases.items():
+    for doubt, record in cases.items():
+        found = judge([record], StudyRule(min_confidence=0.45, max_novelty=2))
         assert (found.label, found.uncertain_because) == ("uncertain", (doubt,))
 
 
+def test_opacity_is_weighted_by_lung():
+    small, large = folder([COVID] * 2)
+    small = replace(small, lung=0.1, opacity_percent=80)
+    assert judge([small, replace(large, lung=0.3, opacity_percent=0)]).opacity_percent == 20
+    assert judge([large]).opacity_percent is None
+
+
+def test_airless_slices_within_the_lungs_count_in_full_towards_opacity():
+    records = [replace(each, opacity_percent=90 * (80 < each.position < 130)) for each in scan(5)]
+    airless = [replace(each, lung=0.03) if each.opacity_percent else each for each in records]
+    assert judge(airless).opacity_percent == pytest.approx(judge(records).opacity_percent, abs=1.5)
+
+
 def test_a_task_without_a_healthy_class_averages():
-    found = verdict([(0.9, 0.1), (0.5, 0.5)], classes=("covid", "other"))
+    model = replace(MODEL, classes=("covid", "other"))
+    found = decide(folder([(0.9, 0.1), (0.5, 0.5)]), model, StudyRule())
     assert found.probabilities == pytest.approx({"covid": 0.7, "other": 0.3})

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import astuple
 
 import msgspec
 import numpy as np
@@ -10,9 +9,7 @@ from numpy.typing import NDArray
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.imaging.canvas import CanvasSize, Grey
-from covidnets.imaging.prepare import prepare
-from covidnets.imaging.screen import screen
-from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord
+from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord, Status
 from covidnets.scans.reading import read_slice
 from covidnets.server.admission import Admission
 from covidnets.server.steps.base import (
@@ -25,13 +22,15 @@ from covidnets.server.steps.base import (
     required_input,
     text_rows,
 )
+from covidnets.verdict.calibration import Calibration
+from covidnets.verdict.records import draft_record
 
 
 class Preprocess(Step):
     def start(self, arguments: dict[str, str]) -> None:
         self.size = CanvasSize(*self.model.canvas)
         self.admission = Admission()
-        self.limits = self.version.calibration().screen
+        self.limits = Calibration.of(self.version).screen
         self.refusals = Counter(
             "covidnets_refusals_total", "Slices turned away", "reason", self.model.version
         )
@@ -55,22 +54,17 @@ class Preprocess(Step):
         return _tensors(canvases, records, ticket)
 
     def _prepare(self, file: bytes, canvas: Grey) -> SliceRecord:
-        record = SliceRecord("ok", self.model.id)
         try:
-            found = read_slice(file)
-            record.study, record.series, record.position = found.study, found.series, found.position
-            prepared = prepare(found, self.size)
-            screen(prepared.measures, self.limits)
-            record.crop, record.box = astuple(prepared.crop), astuple(prepared.box)
-            record.lung = round(min(float(prepared.measures.lung), 1.0), 4)
-            canvas[:] = prepared.canvas
-            return record
+            record, prepared = draft_record(read_slice(file), self.model.id, self.size, self.limits)
         except RefusedError as refusal:
-            record.status = "skipped" if isinstance(refusal, SkippedError) else "error"
-            record.reason = str(refusal)
+            status: Status = "skipped" if isinstance(refusal, SkippedError) else "error"
+            record = SliceRecord(status, self.model.id, str(refusal))
         except Exception as fault:
             # One file that trips a decoder must not fail the rest of its batch.
-            record.status, record.reason = "error", log_fault(fault)
+            record = SliceRecord("error", self.model.id, log_fault(fault))
+        if record.reason is None:
+            canvas[:] = prepared
+            return record
         # Without its numbers and details, a reason is one of a few dozen texts.
         self.refusals.add(re.sub(r"\d[\d,.]*", "N", re.split(r"[:;(]", record.reason)[0]).strip())
         return record

@@ -7,12 +7,13 @@ from covidnets.errors import BadInputError
 from covidnets.protocol import MAX_STUDY_SLICES, UNCERTAIN, UNKNOWN_MODEL, ModelInfo, SliceRecord
 from covidnets.repository import Repository
 from covidnets.server.steps.base import Counter, Request, Step, Tensors, required_input, text_rows
+from covidnets.verdict.calibration import Calibration
 from covidnets.verdict.rule import StudyRule, decide
 
 
 class Study(Step):
     def start(self, arguments: dict[str, str]) -> None:
-        self.rules = {self.model.id: (self.model, self.version.calibration().rule)}
+        self.rules = {self.model.id: (self.model, Calibration.of(self.version).rule)}
         self.verdicts = Counter(
             "covidnets_studies_total", "Study verdicts", "label", self.model.version
         )
@@ -45,7 +46,7 @@ class Study(Step):
         if model_id not in self.rules:
             for version in Repository(self.version.path.parents[1]).versions():
                 if version.model.id == model_id:
-                    self.rules[model_id] = version.model, version.calibration().rule
+                    self.rules[model_id] = version.model, Calibration.of(version).rule
         if model_id not in self.rules:
             raise BadInputError(UNKNOWN_MODEL)
         return self.rules[model_id]
