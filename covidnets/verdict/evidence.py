@@ -85,7 +85,7 @@ class Evidence:
 def weigh(slices: Slices, classes: Sequence[str]) -> Evidence:
     probabilities, weights = slices.probabilities, slices.weights * slices.lengths
     if are_placed(slices.positions):
-        probabilities = _slab_means(probabilities, slices.positions, weights)
+        probabilities = _slab_means(slices)
     members = np.stack([_pool(member, weights, classes) for member in probabilities.swapaxes(0, 1)])
     pooled = _pool(probabilities.mean(1), weights, classes)
     focused, focus = pooled, 0.0
@@ -102,14 +102,20 @@ def weigh(slices: Slices, classes: Sequence[str]) -> Evidence:
     )
 
 
-def _slab_means(probabilities: Values, positions: Values, weights: Values) -> Values:
-    order = np.argsort(positions, kind="stable")
-    first = np.searchsorted(positions[order], positions - SLAB_MM / 2, "left")
-    last = np.searchsorted(positions[order], positions + SLAB_MM / 2, "right")
-    totals = np.insert((probabilities * weights[:, None, None])[order].cumsum(0), 0, 0, axis=0)
-    sums: Values = totals[last] - totals[first]
-    sums /= np.maximum(sums.sum(-1, keepdims=True), 1e-30)
-    return sums
+def _slab_means(slices: Slices) -> Values:
+    """Each slice's probabilities, averaged over the slab round it."""
+    _, level_of = np.unique(slices.positions, return_inverse=True)
+    edges = np.insert(np.bincount(level_of, slices.lengths).cumsum(), 0, 0)
+    middles = (edges[1:] + edges[:-1])[level_of] / 2
+
+    def over_slab(values: Values) -> Values:
+        totals = np.insert(np.bincount(level_of, values).cumsum(), 0, 0)
+        low, high = np.interp([middles - SLAB_MM / 2, middles + SLAB_MM / 2], edges, totals)
+        return np.asarray(high - low)
+
+    weighted = slices.probabilities * (slices.weights * slices.lengths)[:, None, None]
+    sums = np.apply_along_axis(over_slab, 0, weighted)
+    return np.asarray(sums / np.maximum(sums.sum(-1, keepdims=True), 1e-30))
 
 
 def _pool(

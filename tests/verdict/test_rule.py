@@ -61,7 +61,7 @@ def test_slivers_of_lung_do_not_decide():
 
 
 def test_the_verdict_does_not_depend_on_slice_thickness():
-    rng, shows = np.random.default_rng(0), between(100, 140, COVID)
+    rng, shows = np.random.default_rng(0), between(0, 60, COVID)
     thin = np.array([rng.dirichlet(6 * np.array(shows(mm))) for mm in range(250)])
 
     def thick(mm):
