@@ -71,4 +71,5 @@ $(BIN)/pip:
 	@echo "Installing covidnets[$(EXTRAS_$*)] into .venv. The first time takes a few minutes." >&2
 	@PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
 		$(BIN)/pip install --quiet -e '.[$(EXTRAS_$*)]' >&2
+	@$(if $(and $(GPU),$(filter run,$*)),echo "To use this machine's GPU: make export" >&2)
 	@touch .venv/.run $(if $(filter dev,$*),.venv/.all) $@
