@@ -1,1 +1,1 @@
-"""The thin gRPC client, and what it prints and writes."""
+"""The thin gRPC client: transport, retries, grouping and result types."""

@@ -1,6 +1,7 @@
 """Text for terminals, spreadsheets and Markdown."""
 
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -16,16 +17,23 @@ def spreadsheet_text(text: str) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "".join(
-        "  ".join(
-            cell.rjust(width) if index in numeric else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        + "\n"
-        for row in cells
-    )
+    return "".join(aligned_lines(lambda: rows, numeric))
+
+
+def aligned_lines(
+    rows: Callable[[], Iterable[Sequence[str]]], numeric: Container[int] = ()
+) -> Iterator[str]:
+    """Goes through the rows twice, so that it need not hold them."""
+    widths: defaultdict[int, int] = defaultdict(int)
+    for row in rows():
+        for index, cell in enumerate(map(printable, row)):
+            widths[index] = max(widths[index], len(cell))
+    for row in rows():
+        cells = (
+            cell.rjust(widths[index]) if index in numeric else cell.ljust(widths[index])
+            for index, cell in enumerate(map(printable, row))
+        )
+        yield "  ".join(cells).rstrip() + "\n"
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

@@ -3,19 +3,24 @@
 import io
 import logging
 import sys
+import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from covidnets.commands import Commands, add_repository, command, positive
 from covidnets.errors import CovidNetsError, UsageError
 
 if TYPE_CHECKING:
+    from covidnets.app.client import Client
+    from covidnets.app.cohort import Tally
     from covidnets.scans.sources import Source
 
 log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 10
 
 
 def add_commands(commands: Commands) -> None:
@@ -34,9 +39,15 @@ def add_commands(commands: Commands) -> None:
 def _add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--format", choices=["table", "json", "csv"], default="table", help="default: table")
-    add("--output", type=Path, metavar="DIR", help="also write JSON, CSV and a report per study")
+    add(
+        "--output", type=Path, metavar="DIR", help="also write results here; resumes an earlier run"
+    )
     add("--dicom", action="store_true", help="with --output, also write DICOM reports and overlays")
     add("--study-per-folder", action="store_true", help="treat each folder's pictures as one study")
+    add_client_options(parser)
+
+
+def add_client_options(parser: ArgumentParser) -> None:
     add_repository(parser)
     add = parser.add_argument_group("a running server").add_argument
     add(
@@ -54,9 +65,9 @@ def _add_options(parser: ArgumentParser) -> None:
     add(
         "--concurrency",
         type=positive,
-        default=16,
+        default=64,
         metavar="N",
-        help="requests in flight (default: 16)",
+        help="slices in flight (default: 64)",
     )
     add("--tls", action="store_true", help="use TLS; the next three imply it")
     add("--tls-ca", type=Path, metavar="PEM", help="the authority that signed its certificate")
@@ -70,7 +81,7 @@ def predict(options: Namespace) -> int:
 
     if not any(path.exists() for path in options.paths):
         raise UsageError(f"no such file or folder: {', '.join(map(str, options.paths))}")
-    return _classify(list(find_sources(options.paths)), options)
+    return _classify(find_sources(options.paths), options)
 
 
 def demo(options: Namespace) -> int:
@@ -83,66 +94,106 @@ def demo(options: Namespace) -> int:
     log.info("This slice is synthetic: a chest phantom drawn by code. Its label means nothing.")
     buffer = io.BytesIO()
     Image.fromarray(draw_phantom()).save(buffer, "PNG")
-    return _classify(list(sources_in("synthetic-phantom.png", buffer.getvalue())), options)
+    return _classify(sources_in("synthetic-phantom.png", buffer.getvalue()), options)
 
 
-def _classify(sources: "list[Source]", options: Namespace) -> int:
-    from covidnets.client.api import Client
-    from covidnets.client.results import InterruptedPredictionError
-    from covidnets.client.transport import Tls
+def _classify(sources: "Iterable[Source]", options: Namespace) -> int:
+    from covidnets.app.cohort import Tally, run_into_folder, run_into_ledger
+    from covidnets.client.cohort import Cohort
     from covidnets.reports.formats import FORMATS, NOTICE
-    from covidnets.reports.output import check_output, write_output
+    from covidnets.reports.ledger import Ledger
+    from covidnets.reports.output import ResultsFolder
 
-    if options.output:
-        check_output(options.output, options.dicom)
-    elif options.dicom:
+    if options.dicom and not options.output:
         raise UsageError("--dicom needs --output")
-    if not sources:
-        raise CovidNetsError("there are no files in the given folders")
+    with ExitStack() as stack:
+        folder = options.output and stack.enter_context(
+            ResultsFolder(options.output, options.dicom)
+        )
+        ledger = folder.ledger if folder else stack.enter_context(closing(Ledger()))
+        # The results may lie among the inputs.
+        inputs = (source for source in sources if not (folder and folder.holds(source)))
+        cohort = stack.enter_context(closing(Cohort(_listed(inputs), options.study_per_folder)))
+        if not cohort.size:
+            raise CovidNetsError("there are no files in the given folders")
+        failure = None
+        with client_of(options) as client, _progress(cohort.size) as show:
+            tally = Tally(show)
+            try:
+                if folder:
+                    run_into_folder(client, cohort, folder, tally)
+                else:
+                    run_into_ledger(client, cohort, ledger, tally)
+            except CovidNetsError as error:
+                if not tally.statuses["ok"] or isinstance(error, UsageError):
+                    raise
+                failure = error
+            except KeyboardInterrupt:
+                if folder:
+                    log.info("stopped; the same command goes on from here")
+                raise
+        sys.stdout.writelines(FORMATS[options.format](ledger))
+        sys.stdout.flush()
+
+    if folder and not failure:
+        hint = "" if tally.exams else "; pictures get a report with --study-per-folder"
+        earlier = f"; {tally.earlier_exams} of {tally.exams} exams were there already"
+        log.info(
+            "wrote the results to %s%s%s", folder.path, hint, earlier * bool(tally.earlier_exams)
+        )
+    classified, skipped, failed = (tally.statuses[each] for each in ("ok", "skipped", "error"))
+    model = f" by model {ledger.model.id} ({ledger.model.engine})" if ledger.model else ""
+    log.info(
+        "%d classified%s, %d skipped, %d failed. %s", classified, model, skipped, failed, NOTICE
+    )
+    if failure:
+        raise failure
+    return 1 if failed or not classified else 0
+
+
+def client_of(options: Namespace) -> "Client":
+    from covidnets.app.client import Client
+    from covidnets.client.transport import Tls
+
     files = options.tls_ca, options.tls_cert, options.tls_key
-    client = Client(
+    return Client(
         options.url and ",".join(options.url),
         tls=Tls(*files) if options.tls or any(files) else None,
         timeout=options.timeout,
         concurrency=options.concurrency,
         repository=options.repository,
     )
-    lost = None
-    with client, _progress(len(sources)) as advance:
-        try:
-            prediction = client.classify(
-                sources, study_per_folder=options.study_per_folder, progress=advance
-            )
-        except InterruptedPredictionError as error:
-            prediction, lost = error.partial, error
 
-    try:
-        sys.stdout.write(FORMATS[options.format](prediction))
-        sys.stdout.flush()
-    finally:
-        if options.output:
-            write_output(prediction, options.output, options.dicom)
-            hint = "" if prediction.studies else "; pictures get a report with --study-per-folder"
-            log.info("wrote the results to %s%s", options.output, hint)
-    classified, failed = prediction.count("ok"), prediction.count("error")
-    model = (
-        f" by model {prediction.model.id} ({prediction.model.engine})" if prediction.model else ""
-    )
-    skipped = prediction.count("skipped")
-    log.info(
-        "%d classified%s, %d skipped, %d failed. %s", classified, model, skipped, failed, NOTICE
-    )
-    if lost:
-        raise lost
-    return 1 if failed or not classified else 0
+
+def _listed(sources: "Iterable[Source]") -> "Iterator[Source]":
+    say = _now_and_then()
+    for count, source in enumerate(sources, 1):
+        say("found %d slices so far", count)
+        yield source
 
 
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[], object]]:
+def _progress(total: int) -> "Iterator[Callable[[Tally], object]]":
     if total > 1 and sys.stderr.isatty():
         from tqdm import tqdm
 
         with tqdm(total=total, unit=" slices", leave=False) as bar:
-            yield bar.update
+            yield lambda tally: bar.update(tally.slices - bar.n)
     else:
-        yield lambda: None
+        say = _now_and_then()
+        yield lambda tally: say(
+            "%d of %d slices and %d exams done", tally.slices, total, tally.exams
+        )
+
+
+def _now_and_then() -> Callable[..., None]:
+    """Like `log.info`, but silent until some seconds have passed, and again after each line."""
+    last = time.monotonic()
+
+    def say(*message: Any) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _LOG_EVERY_SECONDS:
+            last = time.monotonic()
+            log.info(*message)
+
+    return say

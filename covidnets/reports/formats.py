@@ -1,128 +1,138 @@
-"""A prediction as a table, JSON or CSV."""
+"""Stored results as a table, JSON, CSV or an index page, piece by piece."""
 
 import csv
-import io
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources import files
+from types import SimpleNamespace
 
 import msgspec
 
-from covidnets.client.results import Prediction, SliceResult, StudyResult
-from covidnets.text import aligned, spreadsheet_text
+from covidnets.reports.ledger import Ledger
+from covidnets.reports.rows import Row
+from covidnets.text import aligned_lines, printable, spreadsheet_text
 
 FORMAT_VERSION = 1
 NOTICE = "For research use only. covidnets is not a medical device."
+# `probabilities` stands for a column per class.
+_COLUMNS = {
+    "slices": "path status label probabilities reason study study_label position model "
+    "opacity_percent",
+    "studies": "id path label probabilities uncertain_because calibrated unreadable_files model "
+    "opacity_percent classified_slices length_mm complete exam report",
+    "exams": "patient_id accession_number study_uid study_date path label reason probabilities "
+    "opacity_percent series series_description slices classified_slices length_mm report model id",
+}
 
 
-def as_json(prediction: Prediction) -> str:
-    study_of = prediction.study_of()
-    document = {
-        "format_version": FORMAT_VERSION,
-        "model": msgspec.to_builtins(prediction.model),
-        "slices": [_slice_entry(result, study_of.get(result)) for result in prediction.slices],
-        "studies": [_study_entry(study) for study in prediction.studies],
-    }
-    return json.dumps(document, indent=2) + "\n"
+def as_json(ledger: Ledger) -> Iterator[str]:
+    def indented(value: object, depth: int) -> str:
+        return json.dumps(value, indent=2).replace("\n", "\n" + "  " * depth)
+
+    yield f'{{\n  "format_version": {FORMAT_VERSION},\n'
+    yield f'  "model": {indented(msgspec.to_builtins(ledger.model), 1)}'
+    for kind in _COLUMNS:
+        yield f',\n  "{kind}": ['
+        for index, row in enumerate(ledger.rows(kind)):
+            entry = _slice_entry(row) if kind == "slices" else row
+            yield f"{',' if index else ''}\n    {indented(entry, 2)}"
+        yield "\n  ]"
+    yield "\n}\n"
 
 
-def as_csv(prediction: Prediction) -> str:
-    classes, study_of = _classes(prediction), prediction.study_of()
-    header = ["path", "status", "label", *classes, "reason", "study", "study_label", "position"]
-    rows = []
-    for result in prediction.slices:
-        study = study_of.get(result)
-        rows.append(
-            [
-                *(result.path, result.status, result.label),
-                *map((result.probabilities or {}).get, classes),
-                *(result.reason, study and study.id, study and study.label),
-                *(result.record.position, result.record.model),
-            ]
-        )
-    return _csv([*header, "model"], rows)
+def as_csv(ledger: Ledger, kind: str = "slices") -> Iterator[str]:
+    before, after = (names.split() for names in _COLUMNS[kind].split("probabilities"))
+    classes = _classes(ledger)
+    # With `str` to write with, each row is returned as a line.
+    line = csv.writer(SimpleNamespace(write=str), lineterminator="\n").writerow
+    yield line(map(_cell, (*before, *classes, *after)))
+    for row in ledger.rows(kind):
+        shares = map((row["probabilities"] or {}).get, classes)
+        yield line(map(_cell, (*map(row.get, before), *shares, *map(row.get, after))))
 
 
-def studies_as_csv(prediction: Prediction) -> str:
-    header = ["id", "path", "label", *_classes(prediction), "uncertain_because", "calibrated"]
-    header += ["unreadable_files"]
-    rows = [
-        [
-            *(study.id, study.path, study.label, *study.probabilities.values()),
-            *("; ".join(study.uncertain_because), study.calibrated, study.unreadable_files),
-            study.key_slices[0].record.model,
-        ]
-        for study in prediction.studies
+def as_table(ledger: Ledger) -> Iterator[str]:
+    classes = _classes(ledger)
+
+    def table(title: str, kind: str, note: Callable[[Row], str]) -> Iterator[str]:
+        def cells() -> Iterator[Sequence[str]]:
+            yield title, "label", *classes, "opacity" * opacity, ""
+            for row in ledger.rows(kind):
+                shares = [_percent((row["probabilities"] or {}).get(name)) for name in classes]
+                opaque = _percent(row["opacity_percent"], 100)
+                yield row["path"], row["label"] or row["status"], *shares, opaque, note(row)
+
+        opacity = any(row["opacity_percent"] is not None for row in ledger.rows(kind))
+        if any(ledger.rows(kind)):
+            yield "\n" * (kind != "slices")
+            yield from aligned_lines(cells, range(2, 3 + len(classes)))
+
+    yield from table("slice", "slices", lambda row: row["reason"] or "")
+    yield from table("study", "studies", _study_note)
+    yield from table("exam", "exams", _exam_note)
+
+
+def as_index(ledger: Ledger) -> Iterator[str]:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: "" if value is None else printable(str(value)),
+    )
+    environment.filters.update(percent=_percent)
+    page = environment.from_string(files(__package__).joinpath("index.html").read_text("utf-8"))
+    return page.generate(
+        exams=ledger.rows("exams"), classes=_classes(ledger), model=ledger.model, notice=NOTICE
+    )
+
+
+FORMATS: dict[str, Callable[[Ledger], Iterator[str]]] = {
+    "table": as_table,
+    "json": as_json,
+    "csv": as_csv,
+}
+
+
+def _classes(ledger: Ledger) -> tuple[str, ...]:
+    return ledger.model.classes if ledger.model else ()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        value = "; ".join(value)
+    return spreadsheet_text(value) if isinstance(value, str) else value
+
+
+def _percent(value: float | None, whole: float = 1) -> str:
+    return "" if value is None else f"{value / whole:.1%}"
+
+
+def _seen(row: Row, slices: int) -> str:
+    length = "" if row["length_mm"] is None else f", {row['length_mm']:.0f} mm"
+    return f"{row['classified_slices']} of {slices} slices used{length}"
+
+
+def _study_note(study: Row) -> str:
+    notes = [_seen(study, len(study["slices"])), *study["uncertain_because"]]
+    notes += [f"{study['unreadable_files']} unreadable files"] * bool(study["unreadable_files"])
+    notes += [f"series {study['id']}"] * (study["id"] != study["path"])
+    return "; ".join(notes if study["calibrated"] else [*notes, "uncalibrated"])
+
+
+def _exam_note(exam: Row) -> str:
+    notes = [
+        exam["patient_id"] and f"patient {exam['patient_id']}",
+        exam["series"] and _seen(exam, exam["slices"]),
+        exam["reason"],
+        exam["series"] not in (None, exam["path"]) and f"series {exam['series']}",
     ]
-    return _csv([*header, "model"], rows)
+    return "; ".join(filter(None, notes))
 
 
-def as_table(prediction: Prediction) -> str:
-    classes = _classes(prediction)
-
-    def row(path: str, label: str, probabilities: dict[str, float] | None, note: str) -> list[str]:
-        shares = [f"{probabilities[name]:.1%}" if probabilities else "" for name in classes]
-        return [path, label, *shares, note]
-
-    slices = [
-        row(result.path, result.label or result.status, result.probabilities, result.reason or "")
-        for result in prediction.slices
-    ]
-    studies = [
-        row(study.path, study.label, study.probabilities, _study_note(study))
-        for study in prediction.studies
-    ]
-    numbers = range(2, 2 + len(classes))
-    tables = [
-        aligned([[title, "label", *classes, ""], *rows], numbers)
-        for title, rows in (("slice", slices), ("study", studies))
-        if rows
-    ]
-    return "\n".join(tables)
-
-
-FORMATS = {"table": as_table, "json": as_json, "csv": as_csv}
-
-
-def _classes(prediction: Prediction) -> tuple[str, ...]:
-    return prediction.model.classes if prediction.model else ()
-
-
-def _study_note(study: StudyResult) -> str:
-    used = sum(result.status == "ok" for result in study.slices)
-    notes = [f"{used} of {len(study.slices)} slices used", *study.uncertain_because]
-    notes += [f"{study.unreadable_files} unreadable files"] * bool(study.unreadable_files)
-    notes += [f"series {study.id}"] * (study.id != study.path)
-    return "; ".join(notes if study.calibrated else [*notes, "uncalibrated"])
-
-
-def _slice_entry(result: SliceResult, study: StudyResult | None) -> dict[str, Any]:
-    entry: dict[str, Any] = {"path": result.path}
-    if result.status == "ok":
-        entry |= {"label": result.label, "probabilities": result.probabilities}
+def _slice_entry(row: Row) -> Row:
+    if row["status"] == "ok":
+        entry = {key: row[key] for key in ("path", "label", "probabilities", "opacity_percent")}
     else:
-        entry[result.status] = result.reason
-    placing = {"study": study and study.id, "position": result.record.position}
-    return entry | {key: value for key, value in placing.items() if value is not None}
-
-
-def _study_entry(study: StudyResult) -> dict[str, Any]:
-    return {
-        "id": study.id,
-        "path": study.path,
-        "label": study.label,
-        "probabilities": study.probabilities,
-        "uncertain_because": study.uncertain_because,
-        "calibrated": study.calibrated,
-        "unreadable_files": study.unreadable_files,
-        "key_slices": [result.path for result in study.key_slices],
-        "slices": [result.path for result in study.slices],
-    }
-
-
-def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row)
-    return buffer.getvalue()
+        entry = {"path": row["path"], row["status"]: row["reason"]}
+    return entry | {key: row[key] for key in ("study", "position") if row[key] is not None}
