@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from covidnets.client.calls import Answer, ask_slices, refused
 from covidnets.client.cohort import Batch, Cohort
@@ -20,8 +21,9 @@ from covidnets.client.slices import KEEP_CHANGING, RESENDS, SliceSender, agree, 
 from covidnets.client.transport import Tls, Transport
 from covidnets.errors import CovidNetsError, UsageError
 from covidnets.protocol import ModelInfo
-from covidnets.scans.sources import Inputs, Source, sources_of
+from covidnets.scans.sources import Source, find_sources, sources_in
 
+Inputs = Any
 CONCURRENCY = 64
 Progress = Callable[[], object]
 
@@ -166,3 +168,17 @@ def _unfinished(
     kept = {row: each for row, each in enumerate(answers) if agree(each.model, model)}
     results = [(kept.get(row) or refused(each, error)).result for row, each in enumerate(sources)]
     return Prediction(results, [], model)
+
+
+def sources_of(inputs: Inputs) -> Iterator[Source]:
+    items = [inputs] if isinstance(inputs, str | Path | bytes) else list(inputs)
+    yield from find_sources([Path(item) for item in items if isinstance(item, str | Path)])
+    for index, item in enumerate(items):
+        if isinstance(item, bytes):
+            yield from sources_in(f"<bytes {index}>", item)
+        elif isinstance(item, Source):
+            yield item
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(__import__("covidnets"), name if name == "Client" else "missing")

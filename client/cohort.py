@@ -15,7 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NoReturn
 
-from covidnets.client.identity import absolute, digest, exam_of, is_dicom, number_of, patient_of
+from covidnets.client.identity import _refusal, absolute, digest, exam_of, is_dicom, number_of, patient_of
 from covidnets.errors import BadInputError, CovidNetsError
 from covidnets.scans.sources import Source, find_sources
 
@@ -125,7 +125,7 @@ class Cohort:
 
     def _row(self, source: Source, in_memory: bool) -> tuple[object, ...]:
         self.size += 1
-        if in_memory or self.size <= _HELD or source.origin is None:
+        if in_memory or self.size <= _HELD or getattr(source, "origin", None) is None:
             self._held[self.size] = source
         kind, folder = _kind(source), absolute(source.folder)
         loose = kind not in ("dicom", "volume")
@@ -138,7 +138,7 @@ class Cohort:
             ascii(absolute(f"{folder}/..")),
             ascii(number_of(source.header)),
             # As JSON, because SQLite refuses names that are not valid Unicode.
-            json.dumps([source.path, source.folder, str(source.origin), source.stamp]),
+            json.dumps([source.path, source.folder, str(getattr(source, "origin", None)), getattr(source, "stamp", "")]),
         )
 
     def _sources(self, numbers: Sequence[int], listings: Sequence[str]) -> list[Source]:
@@ -158,13 +158,13 @@ def _kind(source: Source) -> str:
         return "dicom"
     if source.volume:
         return "volume"
-    if source.refusal is None:
+    if _refusal(source) is None:
         return "picture"
-    return "unreadable" if isinstance(source.refusal, BadInputError) else "stray"
+    return "unreadable" if isinstance(_refusal(source), BadInputError) else "stray"
 
 
 def _list_again(origins: Sequence[str]) -> dict[tuple[str, str], Source]:
-    return {(each.path, each.stamp): each for each in find_sources(list(map(Path, origins)))}
+    return {(each.path, getattr(each, "stamp", "")): each for each in find_sources(list(map(Path, origins)))}
 
 
 def _changed() -> NoReturn:

@@ -66,7 +66,7 @@ def _likeness(source: Source) -> Hashable:
         return place_of(source)
     exam = patient_of(header), header.accession_number, header.study_date, absolute(source.folder)
     series = header.series_number, header.series_description, header.kernel, header.phase
-    return *exam, *series, header.thickness, header.geometry
+    return *exam, *series, header.thickness, getattr(header, "geometry", "")
 
 
 def _by_identifier(results: Slices, identify: Callable[[Source], str]) -> dict[str, Slices]:
@@ -99,7 +99,7 @@ def _reuses_uids(exam: Slices) -> bool:
     classified = [each for each in exam if each.status == "ok" and each.source.header.series_uid]
     for series in _by(classified, lambda each: _series_of(each.source)).values():
         places = _by(series, _place).values()
-        geometries = [{each.source.header.geometry for each in place} for place in places]
+        geometries = [{getattr(each.source.header, "geometry", "") for each in place} for place in places]
         # A tilted gantry changes the geometry from slice to slice.
         steady = {
             shapes.pop()

@@ -33,7 +33,7 @@ def is_dicom(source: Source) -> bool:
     header = source.header
     if header.study_uid or header.series_uid:
         return True
-    broken = isinstance(source.refusal, BadInputError) and header.position is None
+    broken = isinstance(_refusal(source), BadInputError) and header.position is None
     return bool(header.patient_id or header.modality) and not broken
 
 
@@ -54,10 +54,16 @@ def exam_of(source: Source) -> str:
         or header.accession_number
         or (header.patient_id and header.study_date and (header.study_date, header.study_time))
         or header.series_uid
-        or (absolute(source.folder), any(patient) or header.geometry),
+        or (absolute(source.folder), any(patient) or getattr(header, "geometry", "")),
     )
 
 
 def number_of(header: Header) -> tuple[int | None, float | None]:
     """What tells the slices of a scan apart. Their own UIDs may all be the same."""
     return header.instance_number, header.position
+
+
+def _refusal(source: Source) -> object:
+    if hasattr(source, "refusal"):
+        return source.refusal
+    return source.read.args[0] if "_refuse" in repr(source.read)[:60] else None  # type: ignore
