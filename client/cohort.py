@@ -15,7 +15,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NoReturn
 
-from covidnets.client.identity import _refusal, absolute, digest, exam_of, is_dicom, number_of, patient_of
+from covidnets.client.identity import (
+    _refusal,
+    absolute,
+    digest,
+    exam_of,
+    is_dicom,
+    number_of,
+    patient_of,
+)
 from covidnets.errors import BadInputError, CovidNetsError
 from covidnets.scans.sources import Source, find_sources
 
@@ -138,7 +146,14 @@ class Cohort:
             ascii(absolute(f"{folder}/..")),
             ascii(number_of(source.header)),
             # As JSON, because SQLite refuses names that are not valid Unicode.
-            json.dumps([source.path, source.folder, str(getattr(source, "origin", None)), getattr(source, "stamp", "")]),
+            json.dumps(
+                [
+                    source.path,
+                    source.folder,
+                    str(getattr(source, "origin", None)),
+                    getattr(source, "stamp", ""),
+                ]
+            ),
         )
 
     def _sources(self, numbers: Sequence[int], listings: Sequence[str]) -> list[Source]:
@@ -164,7 +179,10 @@ def _kind(source: Source) -> str:
 
 
 def _list_again(origins: Sequence[str]) -> dict[tuple[str, str], Source]:
-    return {(each.path, getattr(each, "stamp", "")): each for each in find_sources(list(map(Path, origins)))}
+    return {
+        (each.path, getattr(each, "stamp", "")): each
+        for each in find_sources(list(map(Path, origins)))
+    }
 
 
 def _changed() -> NoReturn:

@@ -99,7 +99,9 @@ def _reuses_uids(exam: Slices) -> bool:
     classified = [each for each in exam if each.status == "ok" and each.source.header.series_uid]
     for series in _by(classified, lambda each: _series_of(each.source)).values():
         places = _by(series, _place).values()
-        geometries = [{getattr(each.source.header, "geometry", "") for each in place} for place in places]
+        geometries = [
+            {getattr(each.source.header, "geometry", "") for each in place} for place in places
+        ]
         # A tilted gantry changes the geometry from slice to slice.
         steady = {
             shapes.pop()
