@@ -1,173 +1,248 @@
-"""A study's verdict as a DICOM Structured Report, and its overlays as Secondary Captures."""
+"""A study's verdict as a DICOM Structured Report, and its key slices as Secondary Captures."""
 
 import io
-import uuid
+import logging
 from importlib.metadata import version
 from typing import Any
 
 import highdicom as hd
 import numpy as np
-import pydicom
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
-from pydicom.uid import UID, CTImageStorage
+from pydicom.uid import CTImageStorage, SecondaryCaptureImageStorage
 
+from covidnets.client.identity import is_dicom, patient_of
 from covidnets.client.results import SliceResult, StudyResult
 from covidnets.protocol import ModelInfo
+from covidnets.reports import overlay
+from covidnets.reports.capture import draw_capture
+from covidnets.reports.dicom_values import conforming, derived_uid, is_uid
 from covidnets.reports.formats import NOTICE
-from covidnets.reports.overlay import overlay
-from covidnets.scans.guard import guarded
+from covidnets.scans.header import Header
 from covidnets.text import printable
 
+log = logging.getLogger(__name__)
+
+_MAKER = "covidnets"
 # DICOM reserves coding schemes that start with 99 for private use.
 _SCHEME = "99COVIDNETS"
-# Anonymisers often delete these, but the standard wants them present, if only empty.
-_IDENTITY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "IssuerOfPatientID"),
-)
+_PERCENT, _MILLIMETRE = Code("%", "UCUM", "percent"), Code("mm", "UCUM", "mm")
+_SLICES = Code("{slices}", "UCUM", "slices")
+_OPTIONAL = ("IssuerOfPatientID", "StudyDescription")
 
 
-def as_dicom(study: StudyResult, model: ModelInfo) -> list[tuple[str, bytes]]:
-    """File names and contents. They belong to the source's patient and study."""
-    with guarded("source's DICOM header"):
-        headers = {result: _header(result) for result in study.key_slices}
-        datasets = {"report.dcm": _structured_report(study, model, list(headers.values()))}
-        series = hd.UID()
-        for number, (result, header) in enumerate(headers.items(), 1):
-            picture = overlay(result, study.leading_class, model)[1]
-            capture = _capture(np.asarray(picture), header, series, number)
-            capture.ImageComments = f"Evidence for {study.leading_class}. {NOTICE}"
-            datasets[f"overlay-{number}.dcm"] = _with_source(capture, result, header)
-        return [(name, _encoded(dataset)) for name, dataset in datasets.items()]
+def as_dicom(
+    study: StudyResult, model: ModelInfo, replaces: bytes | None = None
+) -> list[tuple[str, bytes]]:
+    """File names and contents, in the source's patient and study; none unless it is DICOM.
+
+    `replaces` is the exam's earlier report. If this result differs, it says that it replaces it.
+    """
+    if not is_dicom(study.key_slices[0].source):
+        return []
+    result = _Result(study, model, dcmread(io.BytesIO(replaces)) if replaces else None)
+    datasets = {"report.dcm": result.report()}
+    for number, key_slice in enumerate(study.key_slices, 1):
+        if capture := result.capture(key_slice, number):
+            datasets[f"overlay-{number}.dcm"] = capture
+        else:
+            log.warning("a DICOM result lacks overlay %d: its file has changed or gone", number)
+
+    # highdicom refuses or warns about odd values, quoting them, so it never sees the real ones.
+    patient = study.header.patient_and_study()
+    del patient["StudyInstanceUID"]
+    for keyword, text in patient.items():
+        if (value := conforming(keyword, text)) or keyword not in _OPTIONAL:
+            for dataset in datasets.values():
+                setattr(dataset, keyword, value)
+    return [(name, _encoded(dataset)) for name, dataset in datasets.items()]
 
 
-def _header(result: SliceResult) -> Dataset:
-    """Only what identifies the source, so that its other faults are not copied."""
-    source = pydicom.dcmread(io.BytesIO(result.source.read()), stop_before_pixels=True, force=True)
-    header = Dataset()
-    for keyword in _IDENTITY:
-        setattr(header, keyword, str(source.get(keyword) or ""))
-    header.SOPClassUID = source.get("SOPClassUID") or CTImageStorage
-    series = result.record.series
-    stand_ins = {
-        "StudyInstanceUID": series,
-        "SeriesInstanceUID": series,
-        "SOPInstanceUID": source.file_meta.get("MediaStorageSOPInstanceUID")
-        or f"{series} {result.record.position}",
-    }
-    for keyword, stand_in in stand_ins.items():
-        setattr(header, keyword, _valid_uid(str(source.get(keyword) or stand_in), keyword))
-    return header
+def is_our_result(header: Header) -> bool:
+    return header.modality in ("SR", "OT") and header.series_description.startswith(f"{_MAKER} ")
 
 
-def _valid_uid(text: str, keyword: str) -> UID:
-    """Anonymisers leave identifiers that are not UIDs. The same one always gets the same UID."""
-    if UID(text).is_valid:
-        return UID(text)
-    return UID(f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, keyword + text).int}")
+class _Result:
+    """The objects of one verdict. Their UIDs follow from the scan, the model and the label."""
+
+    def __init__(self, study: StudyResult, model: ModelInfo, earlier: Dataset | None) -> None:
+        self._study, self._model = study, model
+        header = study.header
+        self._patient = patient_of(header), header.issuer
+        # Not paths, which a copy changes, nor probabilities, whose last digits a GPU may change.
+        self._scan = derived_uid(header.study_uid, *sorted(set(map(_fingerprint, study.slices))))
+        self._seed = self._patient, self._scan, model.id, study.label
+
+        self._predecessors: list[Dataset] = []
+        if earlier and earlier.SOPInstanceUID == self._uid("report"):
+            self._predecessors = _predecessors_of(earlier)
+        elif earlier:
+            self._predecessors = [earlier]
+
+    def report(self) -> Dataset:
+        study = self._study
+        sources = [self._source(result) for result in study.key_slices]
+        verdict = hd.sr.QualitativeEvaluation(
+            _concept("VERDICT", "Verdict"), _concept(study.label, study.label)
+        )
+        group = hd.sr.MeasurementsAndQualitativeEvaluations(
+            hd.sr.TrackingIdentifier(self._uid("tracking"), "covidnets study verdict"),
+            measurements=self._measurements(),
+            qualitative_evaluations=[verdict],
+            source_images=[
+                hd.sr.SourceImageForMeasurementGroup(
+                    source.SOPClassUID, source.SOPInstanceUID, _frames(result, source)
+                )
+                for result, source in zip(study.key_slices, sources, strict=True)
+            ],
+        )
+        comments = [
+            NOTICE,
+            f"Source series {sources[0].SeriesInstanceUID}: {overlay.coverage(study)}.",
+            *(f"Uncertain: {doubt}." for doubt in study.uncertain_because),
+            *[overlay.OPACITY_CAVEAT] * (study.opacity_percent is not None),
+            *self._corrections(),
+        ]
+        group[0].ContentSequence.append(
+            hd.sr.TextContentItem(codes.DCM.Comment, printable(" ".join(comments)), "CONTAINS")
+        )
+        device = hd.sr.DeviceObserverIdentifyingAttributes(derived_uid(_MAKER), name=_MAKER)
+        content = hd.sr.MeasurementReport(
+            hd.sr.ObservationContext(
+                observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
+            ),
+            procedure_reported=Code("24627-2", "LN", "CT Chest"),
+            imaging_measurements=[group],
+        )
+        return hd.sr.ComprehensiveSR(
+            evidence=list({source.SOPInstanceUID: source for source in sources}.values()),
+            content=content,
+            is_complete=True,
+            previous_versions=self._predecessors or None,
+            sop_instance_uid=self._uid("report"),
+            instance_number=1,
+            **self._series("verdict", 9001),
+        )
+
+    def capture(self, result: SliceResult, number: int) -> Dataset | None:
+        if not (found := overlay.read_again(result)):
+            return None
+        source = self._source(result)
+        picture = draw_capture(found, result, self._study, self._model, bool(self._predecessors))
+        capture: Dataset = hd.sc.SCImage.from_ref_dataset(
+            source,
+            np.asarray(picture),
+            photometric_interpretation="RGB",
+            bits_allocated=8,
+            coordinate_system="PATIENT",
+            # Slices are turned upright when they are read.
+            patient_orientation=("L", "P"),
+            sop_instance_uid=self._uid("overlay", number),
+            instance_number=number,
+            **self._series("overlays", 9002),
+        )
+        if not overlay.is_sided(found, result):
+            capture.PatientOrientation = None
+        capture.BodyPartExamined = "CHEST"
+        comments = [f"Verdict: {self._study.label}.", NOTICE, *self._corrections()]
+        capture.ImageComments = " ".join(comments)
+        image, series = _reference(source), Dataset()
+        if frames := _frames(result, source):
+            image.ReferencedFrameNumber = frames
+        series.SeriesInstanceUID = source.SeriesInstanceUID
+        series.ReferencedInstanceSequence = [_reference(source)]
+        capture.SourceImageSequence, capture.ReferencedSeriesSequence = [image], [series]
+        return capture
+
+    def _uid(self, *role: object) -> str:
+        return derived_uid(self._seed, *role)
+
+    def _series(self, kind: str, number: int) -> dict[str, Any]:
+        corrected = "corrected " * bool(self._predecessors)
+        return {
+            "series_instance_uid": self._uid(kind),
+            "series_number": number,
+            "series_description": f"{_MAKER} {corrected}{kind} (research use only)",
+            "manufacturer": _MAKER,
+            "software_versions": version("covidnets"),
+            "specific_character_set": "ISO_IR 192",
+        }
+
+    def _corrections(self) -> list[str]:
+        return [
+            f"This result replaces report {each.SOPInstanceUID} and its overlays."
+            for each in self._predecessors
+        ]
+
+    def _measurements(self) -> list[hd.sr.Measurement]:
+        study, model = self._study, self._model
+        figures = [
+            *(
+                (f"P-{name}", f"Probability of {name}", share, codes.UCUM.NoUnits)
+                for name, share in study.probabilities.items()
+            ),
+            ("OPACITY", "Opaque share of the lung", study.opacity_percent, _PERCENT),
+            ("SLICES", "Slices classified", study.classified_slices, _SLICES),
+            ("LENGTH", "Length classified", study.length_mm, _MILLIMETRE),
+        ]
+        algorithm = hd.sr.AlgorithmIdentification(_MAKER, f"{model.id} ({model.engine})")
+        return [
+            hd.sr.Measurement(_concept(code, meaning), value, unit, algorithm_id=algorithm)
+            for code, meaning, value, unit in figures
+            if value is not None
+        ]
+
+    def _source(self, result: SliceResult) -> Dataset:
+        """A source image's UIDs, with derived ones for what an anonymiser spoilt or removed."""
+        header, source = result.source.header, Dataset()
+        source.update(dict.fromkeys(header.patient_and_study().keys() - _OPTIONAL))
+        valid_class = is_uid(header.sop_class_uid)
+        source.SOPClassUID = header.sop_class_uid if valid_class else CTImageStorage
+        for keyword, text, stand_in in (
+            # The slices may differ in this, but a result's objects share one.
+            ("StudyInstanceUID", self._study.header.study_uid, self._scan),
+            ("SeriesInstanceUID", header.series_uid, self._scan),
+            ("SOPInstanceUID", header.sop_uid, _fingerprint(result)),
+        ):
+            uid = text if is_uid(text) else derived_uid(keyword, self._patient, text or stand_in)
+            setattr(source, keyword, uid)
+        return source
 
 
-def _equipment(description: str) -> dict[str, Any]:
-    return {
-        "sop_instance_uid": hd.UID(),
-        "manufacturer": "covidnets",
-        "software_versions": version("covidnets"),
-        "series_description": f"covidnets {description} (research use only)",
-        "specific_character_set": "ISO_IR 192",
-    }
+def _fingerprint(result: SliceResult) -> str:
+    header, record = result.source.header, result.record
+    image = header.series_uid, header.sop_uid, result.source.frame, header.position
+    return ascii((*image, record.status, record.crop, record.lung))
+
+
+def _predecessors_of(report: Dataset) -> list[Dataset]:
+    found = []
+    for study in report.get("PredecessorDocumentsSequence", []):
+        for series in study.ReferencedSeriesSequence:
+            for instance in series.ReferencedSOPSequence:
+                found.append(each := Dataset())
+                each.StudyInstanceUID = study.StudyInstanceUID
+                each.SeriesInstanceUID = series.SeriesInstanceUID
+                each.SOPClassUID = instance.ReferencedSOPClassUID
+                each.SOPInstanceUID = instance.ReferencedSOPInstanceUID
+    return found
 
 
 def _concept(value: str, meaning: str) -> Code:
     return Code(value[:16], _SCHEME, meaning[:64])
 
 
-def _structured_report(study: StudyResult, model: ModelInfo, headers: list[Dataset]) -> Dataset:
-    algorithm = hd.sr.AlgorithmIdentification("covidnets", f"{model.id} ({model.engine})")
-    probabilities = [
-        hd.sr.Measurement(
-            _concept(f"P-{name}", f"Probability of {name}"),
-            share,
-            codes.UCUM.NoUnits,
-            algorithm_id=algorithm,
-        )
-        for name, share in study.probabilities.items()
-    ]
-    verdict = hd.sr.QualitativeEvaluation(
-        _concept("VERDICT", "Verdict"), _concept(study.label, study.label)
-    )
-    group = hd.sr.MeasurementsAndQualitativeEvaluations(
-        hd.sr.TrackingIdentifier(hd.UID(), "covidnets study verdict"),
-        measurements=probabilities,
-        qualitative_evaluations=[verdict],
-        source_images=[
-            hd.sr.SourceImageForMeasurementGroup(
-                header.SOPClassUID, header.SOPInstanceUID, _frames(result)
-            )
-            for result, header in zip(study.key_slices, headers, strict=True)
-        ],
-    )
-    doubts = (f"Uncertain: {doubt}." for doubt in study.uncertain_because)
-    comment = " ".join([NOTICE, f"Source series {printable(study.id)}.", *doubts])
-    group[0].ContentSequence.append(hd.sr.TextContentItem(codes.DCM.Comment, comment, "CONTAINS"))
-    device = hd.sr.DeviceObserverIdentifyingAttributes(hd.UID(), name="covidnets")
-    content = hd.sr.MeasurementReport(
-        hd.sr.ObservationContext(
-            observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
-        ),
-        procedure_reported=Code("24627-2", "LN", "CT Chest"),
-        imaging_measurements=[group],
-    )
-    return hd.sr.ComprehensiveSR(
-        evidence=list({header.SOPInstanceUID: header for header in headers}.values()),
-        content=content,
-        series_instance_uid=hd.UID(),
-        series_number=9001,
-        instance_number=1,
-        is_complete=True,
-        **_equipment("verdict"),
-    )
+def _reference(source: Dataset) -> Dataset:
+    item = Dataset()
+    item.ReferencedSOPClassUID = source.SOPClassUID
+    item.ReferencedSOPInstanceUID = source.SOPInstanceUID
+    return item
 
 
-def _capture(
-    pixels: np.typing.NDArray[np.uint8], header: Dataset, series: str, number: int
-) -> Dataset:
-    capture: Dataset = hd.sc.SCImage.from_ref_dataset(
-        header,
-        pixels,
-        photometric_interpretation="RGB",
-        bits_allocated=8,
-        coordinate_system="PATIENT",
-        # Slices are turned upright when they are read.
-        patient_orientation=("L", "P"),
-        series_instance_uid=series,
-        series_number=9002,
-        instance_number=number,
-        **_equipment("overlays"),
-    )
-    capture.BodyPartExamined = "CHEST"
-    return capture
-
-
-def _with_source(capture: Dataset, result: SliceResult, header: Dataset) -> Dataset:
-    def reference() -> Dataset:
-        item = Dataset()
-        item.ReferencedSOPClassUID = header.SOPClassUID
-        item.ReferencedSOPInstanceUID = header.SOPInstanceUID
-        return item
-
-    source, series = reference(), Dataset()
-    if frames := _frames(result):
-        source.ReferencedFrameNumber = frames
-    series.SeriesInstanceUID = header.SeriesInstanceUID
-    series.ReferencedInstanceSequence = [reference()]
-    capture.SourceImageSequence, capture.ReferencedSeriesSequence = [source], [series]
-    return capture
-
-
-def _frames(result: SliceResult) -> list[int] | None:
-    return None if result.source.frame is None else [result.source.frame]
+def _frames(result: SliceResult, source: Dataset) -> list[int] | None:
+    single_frame = source.SOPClassUID in (CTImageStorage, SecondaryCaptureImageStorage)
+    return None if single_frame or result.source.frame is None else [result.source.frame]
 
 
 def _encoded(dataset: Dataset) -> bytes:
