@@ -1,0 +1,108 @@
+"""The steps of a spooled exam: classify, conclude, deliver. Each can be done again after a kill."""
+
+import io
+import logging
+from pathlib import Path
+
+from pydicom import dcmread
+
+from covidnets.app.client import Client
+from covidnets.app.listener.history import History
+from covidnets.app.listener.nodes import Pacs
+from covidnets.app.listener.spool import Spool
+from covidnets.client.results import ExamResult
+from covidnets.errors import CovidNetsError
+from covidnets.files import remove_partial_files, write_atomically
+from covidnets.reports.dicom_output import as_dicom
+from covidnets.reports.output import ResultsFolder
+from covidnets.scans.sources import Source, find_sources
+
+log = logging.getLogger(__name__)
+
+
+class Exams:
+    def __init__(
+        self, spool: Spool, client: Client, results: ResultsFolder, title: str, pacs: Pacs | None
+    ) -> None:
+        self._spool, self._client, self._results = spool, client, results
+        self._title, self._pacs = title, pacs
+        self._histories = spool.root.with_name("histories")
+        self._histories.mkdir(0o700, exist_ok=True)
+        remove_partial_files(self._histories)
+
+    def classify(self, name: str) -> tuple[History, list[Source]]:
+        """Have the served model answer for each spooled slice that it has not seen."""
+        history = History.load(self._path(name))
+        sources = list(find_sources(self._spool.files(name)))
+        history.model = self._client.served_model()
+        if unseen := list(filter(history.lacks, sources)):
+            prediction = self._client.predict(unseen)
+            history.note(prediction.slices, prediction.model)
+            history.save(self._path(name))
+        if any(map(history.lacks, sources)):
+            raise CovidNetsError("the model was updated meanwhile")
+        return history, sources
+
+    def conclude(self, name: str) -> None:
+        """Bring the results folder up to date, and queue what the PACS has not got."""
+        history, sources = self.classify(name)
+        if history.pacs != str(self._pacs):
+            history.pacs, history.offered, history.changed = str(self._pacs), {}, True
+        if not history.changed:
+            log.info("exam %s: nothing new, so its result stands", name)
+            return
+        reports = [
+            path for each in history.evidence for path in self._results.reports_of(each).values()
+        ]
+        slices = history.results(self._spool.root / name, sources, reports)
+        for exam in self._client.judge(slices, history.model):
+            evidence = exam.chosen.classified_slices if exam.chosen else 0
+            if history.spans_models() and evidence < history.evidence.get(exam.id, 0):
+                advice = "send the whole exam again to have them counted"
+                log.warning("exam %s: images came after a model update; %s", name, advice)
+            else:
+                self._write(exam, history)
+                history.evidence[exam.id] = evidence
+                log.info("exam %s: a result from %d slices is written", name, evidence)
+        history.changed = False
+        history.save(self._path(name))
+
+    def deliver(self, name: str) -> None:
+        history = History.load(self._path(name))
+        if not history.outgoing:
+            return
+        history.offered |= {exam: files[0] for exam, files in history.outgoing.items()}
+        if self._pacs:
+            with self._pacs.association(self._title) as store:
+                # From here on the PACS may hold the report, so a correction has to name it.
+                history.save(self._path(name))
+                for files in history.outgoing.values():
+                    # The report goes last, so that whoever sees it finds its overlays too.
+                    for content in reversed(files):
+                        store(content)
+            log.info("exam %s: delivered to %s", name, self._pacs)
+        history.outgoing = {}
+        history.save(self._path(name))
+
+    def _write(self, exam: ExamResult, history: History) -> None:
+        self._results.add(exam)
+        if not (exam.chosen and exam.model):
+            return
+        # One verdict an exam: a PACS should not get one for each reconstruction.
+        study = exam.reported[exam.studies.index(exam.chosen)]
+        offered = history.offered.get(exam.id)
+        files = dict(as_dicom(study, exam.model, offered))
+        folder = self._results.reports_of(exam.id)[study.id].with_suffix("")
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+        contents = list(files.values())
+        # To send it again would make a PACS that forwards changed studies send the exam again.
+        if exam.id in history.outgoing or not offered or _uid(offered) != _uid(contents[0]):
+            history.outgoing[exam.id] = contents
+
+    def _path(self, name: str) -> Path:
+        return self._histories / f"{name}.msgpack"
+
+
+def _uid(content: bytes) -> str:
+    return str(dcmread(io.BytesIO(content)).SOPInstanceUID)
