@@ -5,15 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from covidnets.repository import Repository
 from tests import servers
 from tests.samples import write_series
 
 ROOT = Path(__file__).parents[1]
 SLICES = 8
+PREDICT = "covidnets", "predict", "scan", "--format=json"
 
 
 def call(*command, cwd, check=True):
@@ -26,7 +29,7 @@ def call(*command, cwd, check=True):
 
 
 def classified(result):
-    return [bool(each["label"]) for each in json.loads(result.stdout)["slices"]].count(True)
+    return sum(each["status"] == "ok" for each in json.loads(result.stdout)["slices"])
 
 
 @pytest.fixture(scope="module")
@@ -60,30 +63,51 @@ def test_make_run_writes_dicom_results_and_leaves_git_clean(home, clone):
     assert not call("git", "status", "--porcelain", cwd=clone).stdout
 
 
-def test_the_client_wheel_calls_a_server_and_a_git_install_replaces_it(home, clone):
-    """With numpy 2, and none of our pins, as in a user's own environment."""
+@pytest.fixture(scope="module")
+def venv(home):
+    """A user's own environment, with none of our pins. Each test replaces its covidnets."""
     call(sys.executable, "-m", "venv", "venv", cwd=home)
-    pip, covidnets = home / "venv/bin/pip", home / "venv/bin/covidnets"
-    call(pip, "wheel", "--no-deps", clone / "client", cwd=home)
+    return lambda program, *arguments, **options: call(
+        home / "venv/bin" / program, *arguments, cwd=home, **options
+    )
+
+
+def test_the_client_wheel_calls_a_server_with_numpy_2(home, clone, venv):
+    venv("pip", "wheel", "--no-deps", clone / "client")
     (wheel,) = home.glob("covidnets-*-py3-none-any.whl")
     assert wheel.stat().st_size < 1e6
-    call(pip, "install", wheel, "numpy>=2", cwd=home)
-
-    predict = covidnets, "predict", "scan", "--format=json"
+    venv("pip", "install", wheel, "numpy>=2")
     with servers.Server(clone / "model_repository") as server:
-        remote = call(*predict, "--url", server.url, "--output=remote", cwd=home)
-        refused = call(
-            *predict, "--url", server.url, "--output=d", "--dicom", cwd=home, check=False
-        )
-    assert classified(remote) == SLICES
+        remote = *PREDICT, "--url", server.url
+        assert classified(venv(*remote, "--output=remote")) == SLICES
+        refused = venv(*remote, "--output=refused", "--dicom", check=False)
     assert list(home.glob("remote/**/*.html"))
     assert "pip install './client[dicom-output]'" in refused.stderr
-    assert "pip install '.[triton]'" in call(*predict, cwd=home, check=False).stderr
-    assert "pip install '.[triton]'" in call(covidnets, "doctor", cwd=home, check=False).stdout
+    assert "pip install '.[triton]'" in venv(*PREDICT, check=False).stderr
+    assert "pip install '.[triton]'" in venv("covidnets", "doctor", check=False).stdout
 
-    call(pip, "install", f"covidnets[triton] @ git+{ROOT.as_uri()}", cwd=home)
-    local = call(*predict, cwd=home)
-    assert classified(local) == SLICES
-    assert (home / "cache/covidnets/model_repository/current/release.json").exists()
-    models = [json.loads(result.stdout)["model"] for result in (local, remote)]
-    assert models[0] == models[1], "a wheel and a checkout of one commit serve one model"
+
+def test_both_builds_install_from_a_git_url(home, clone, venv):
+    venv("pip", "uninstall", "--yes", "covidnets")
+    venv("pip", "install", f"covidnets @ git+{ROOT.as_uri()}#subdirectory=client")
+    assert venv("covidnets", "--version").stdout.endswith("+client\n")
+    venv("pip", "install", f"covidnets[triton] @ git+{ROOT.as_uri()}")
+    assert_serves_as_the_clone_does(home, clone, venv)
+
+
+def test_the_whole_wheel_holds_nothing_that_was_exported(home, clone, venv):
+    venv("pip", "wheel", "--no-deps", clone)
+    (wheel,) = home.glob("covidnets-*-linux_*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"covidnets"}
+    assert not [name for name in names if "/versions/" in name or "/current" in name]
+    venv("pip", "uninstall", "--yes", "covidnets")
+    venv("pip", "install", f"{wheel}[triton]")
+    assert_serves_as_the_clone_does(home, clone, venv)
+
+
+def assert_serves_as_the_clone_does(home, clone, venv):
+    shutil.rmtree(home / "cache/covidnets", ignore_errors=True)
+    assert classified(venv(*PREDICT)) == SLICES
+    roots = home / "cache/covidnets/model_repository", clone / "model_repository"
+    assert len({Repository(root).current().model.id for root in roots}) == 1

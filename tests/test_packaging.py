@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from covidnets import extras
 from covidnets.errors import UsageError
+from tests.samples import write_series
 from tests.servers import run
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +76,21 @@ def test_the_smallest_extra_that_helps_is_named(monkeypatch, absent, asked, name
     with pytest.raises(UsageError) as raised:
         extras.require(*asked)
     assert str(raised.value).endswith(f"pip install -e '.[{named}]'")
+
+
+def test_a_remote_caller_needs_nothing_of_the_server_or_of_unix(server, tmp_path):
+    absent = "cv2 onnx platformdirs psutil safetensors torch covidnets.engines covidnets.repository"
+    code = f"""
+import os, signal, sys
+sys.modules.update(dict.fromkeys("fcntl resource {absent}".split()))
+del os.sched_getaffinity, signal.SIGHUP, signal.SIGPIPE
+from covidnets.commands.main import main
+sys.exit(main())
+"""
+    write_series(tmp_path / "scan")
+    command = ["predict", "scan", "--url", server.url, "--output=results"]
+    subprocess.run([sys.executable, "-c", code, *command], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("results/**/*.html"))
 
 
 def test_the_version_is_printed():
