@@ -29,7 +29,7 @@ def call(*command, cwd, check=True):
 
 
 def classified(result):
-    return sum(each["status"] == "ok" for each in json.loads(result.stdout)["slices"])
+    return sum(bool(each.get("probabilities")) for each in json.loads(result.stdout)["slices"])
 
 
 @pytest.fixture(scope="module")

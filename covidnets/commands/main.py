@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from covidnets.commands import doctor, export, predict, serve, training
+from covidnets.commands import doctor, export, listen, predict, serve, training
 from covidnets.errors import CovidNetsError
 from covidnets.text import printable
 
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"covidnets {version('covidnets')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (predict, serve, export, training, doctor):
+    for module in (predict, listen, serve, export, training, doctor):
         module.add_commands(commands)
     return parser
 
