@@ -21,7 +21,8 @@ def draw_capture(
     picture = overlay.tinted(Image.fromarray(found.grey), tint, result, model)
     picture = ImageOps.pad(picture, (_SIDE, _SIDE))
 
-    above = [(f"{_shares(study.probabilities)}; {overlay.coverage(study)}", _WHITE)]
+    series = "" if (number := study.header.series_number) is None else f"Series {number}: "
+    above = [(_shares(study.probabilities), _WHITE), (series + overlay.coverage(study), _WHITE)]
     if study.uncertain_because:
         above.append((f"No label, because {' and '.join(study.uncertain_because)}.", _YELLOW))
     if study.opacity_percent is not None:
@@ -29,7 +30,7 @@ def draw_capture(
         above.append((opacity, _WHITE))
     below = [
         (f"{overlay.image_name(result) or 'Slice'}: {_shares(result.probabilities or {})}", _WHITE),
-        (f"      Orange: evidence for {label}. The map is coarse, and outlines no lesion.", _GREY),
+        (f"      Orange: evidence for {label}. It does not outline lesions.", _GREY),
         (f"FOR RESEARCH ONLY. Not a medical device. Model {model.id}", _YELLOW),
     ]
     heading = f"covidnets {'corrected ' * corrected}verdict: {study.label}"
@@ -49,7 +50,7 @@ def draw_capture(
 
 
 def _shares(probabilities: dict[str, float]) -> str:
-    return ", ".join(f"{name} {share:.0%}" for name, share in probabilities.items())
+    return ", ".join(f"{name} {share:.1%}" for name, share in probabilities.items())
 
 
 def _text(paragraphs: list[tuple[str, str]], size: int = 16) -> Image.Image:

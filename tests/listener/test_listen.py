@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pydicom
 import pytest
-from pynetdicom import AE
+from pynetdicom import AE, evt
 
 from covidnets import Client
 from covidnets.reports.report import pictures_in
@@ -221,6 +221,28 @@ def test_results_wait_for_the_pacs_and_the_spool_has_a_limit(server, tmp_path):
             assert "PredecessorDocumentsSequence" not in report, "the PACS never saw the first"
             listener.send(refused)
             assert listener.settle().keys() == {"WAITS", "REFUSED"}
+
+
+def test_a_pacs_that_refuses_is_asked_again_for_what_it_accepts(server, tmp_path):
+    answers, stored = iter([0xA700]), []
+
+    def store(event):
+        stored.append(event.dataset.Modality)
+        return next(answers, 0xB000)
+
+    pacs = AE("PACS")
+    pacs.add_supported_context(pydicom.uid.SecondaryCaptureImageStorage)
+    running = pacs.start_server(("127.0.0.1", 0), False, evt_handlers=[(evt.EVT_C_STORE, store)])
+    address = f"--send-to=PACS@127.0.0.1:{running.server_address[1]}"
+    try:
+        with Listener(tmp_path, server.url, address) as listener:
+            listener.send(exam_of(tmp_path, "PICKY", 1))
+            listener.settle()
+    finally:
+        pacs.shutdown()
+    assert stored == ["OT", "OT"]
+    assert "refused a result with status 0xA700" in listener.log
+    assert "does not accept Comprehensive SR" in listener.log
 
 
 def test_scans_wait_for_the_server_and_models_are_never_mixed(exported, pacs, tmp_path):

@@ -1,6 +1,7 @@
 """The other DICOM nodes, as the command line names them: allowed callers, and the PACS."""
 
 import io
+import logging
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from pynetdicom import AE
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from covidnets.errors import CovidNetsError, UsageError
+
+log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10
 
@@ -85,8 +88,12 @@ class Pacs:
         """Give a function that stores one file, or raises CovidNetsError."""
 
         def store(content: bytes) -> None:
+            dataset = dcmread(io.BytesIO(content))
+            # The report and the overlays each carry the verdict, so either will do.
+            if dataset.SOPClassUID in unwanted:
+                return
             try:
-                status = association.send_c_store(dcmread(io.BytesIO(content))).get("Status")
+                status = association.send_c_store(dataset).get("Status")
             except RuntimeError:  # The association has ended.
                 status = None
             if status is None:
@@ -106,9 +113,11 @@ class Pacs:
         try:
             if association.is_rejected:
                 raise PacsAwayError(f"{self} rejects calls from {own_title}")
-            if association.rejected_contexts:
-                kind_name = uid.UID(association.rejected_contexts[0].abstract_syntax or "").name
-                raise PacsAwayError(f"{self} does not accept {kind_name}")
+            unwanted = [
+                uid.UID(str(each.abstract_syntax)) for each in association.rejected_contexts
+            ]
+            for kind in unwanted:
+                log.warning("%s does not accept %s", self, kind.name)
             if not association.is_established:
                 raise PacsAwayError(f"cannot reach {self}")
             yield store
