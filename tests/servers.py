@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import urllib.error
 import urllib.request
@@ -16,7 +17,8 @@ import psutil
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from covidnets.server.process import is_alive
+from covidnets.files import sha256_of
+from covidnets.server.hangs import is_alive
 
 COVIDNETS = [sys.executable, "-m", "covidnets"]
 # Only a bound on hanging: no test measures speed.
@@ -50,8 +52,8 @@ def leftovers():
     return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("covidnets-*")}
 
 
-def http(port, path, body=None, headers=()):
-    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", body, dict(headers))
+def http(port, path, body=None, headers=(), host="127.0.0.1"):
+    request = urllib.request.Request(f"http://{host}:{port}{path}", body, dict(headers))
     try:
         with _DIRECT.open(request, timeout=PATIENCE) as response:
             return response.status, response.read()
@@ -74,11 +76,22 @@ def inputs_of(tensors):
     ]
 
 
+def amend(repository, model, code):
+    """Add to the Python of an exported model, to make it misbehave."""
+    manifest, name = repository / "current/release.json", f"{model}/1/model.py"
+    with (repository / "current" / name).open("a") as file:
+        file.write(textwrap.dedent(code))
+    release = json.loads(manifest.read_text())
+    release["sha256"][name] = sha256_of(repository / "current" / name)
+    manifest.write_text(json.dumps(release))
+
+
 class Server:
-    def __init__(self, repository, *options, ports=None):
+    def __init__(self, repository, *options, ports=None, host="127.0.0.1"):
         self.ports = self.grpc_port, self.http_port, self.metrics_port = ports or free_ports(3)
-        self.url = f"127.0.0.1:{self.grpc_port}"
-        self.command = [*COVIDNETS, "serve", f"--repository={repository}", *map(str, options)]
+        self.host, self.url = host, f"{host}:{self.grpc_port}"
+        self.command = [*COVIDNETS, "serve", f"--repository={repository}", f"--host={host}"]
+        self.command += map(str, options)
         self.command += [
             f"--{name}-port={port}"
             for name, port in zip(("grpc", "http", "metrics"), self.ports, strict=True)
@@ -103,15 +116,18 @@ class Server:
         return Path(self._output.name).read_text()
 
     def ready(self):
-        return http(self.http_port, "/v2/models/covidnets/ready")[0] == 200
+        return http(self.http_port, "/v2/models/covidnets/ready", host=self.host)[0] == 200
 
     def metrics(self):
-        return http(self.metrics_port, "/metrics")[1].decode()
+        return http(self.metrics_port, "/metrics", host=self.host)[1].decode()
 
     def family(self):
         with suppress(psutil.NoSuchProcess):
             return psutil.Process(self.process.pid).children(recursive=True)
         return []
+
+    def triton(self):
+        return next(each for each in self.family() if each.name() == "tritonserver")
 
     def backend(self, model):
         return next(each for each in self.family() if f"/{model}/" in " ".join(each.cmdline()[:2]))

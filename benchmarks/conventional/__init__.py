@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 from covidnets.server.binary import find_triton
 from covidnets.server.cores import available_cores
-from covidnets.server.endpoints import Endpoints
-from covidnets.server.process import scratch_path
+from covidnets.server.scratch import scratch_path
 from tests.servers import free_ports, http, wait_until
 
 TENSORS = {"IMAGE": ("STRING", [1]), "RGB": ("FP32", [3, 253, 349])}
@@ -65,9 +64,9 @@ def conventional_server(folder, networks):
     prefix = scratch_path().name
     command.append(f"--backend-config=python,shm-region-prefix-name={prefix}")
     environment = triton.environment() | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with subprocess.Popen(
-        [*command, *Endpoints("127.0.0.1", *ports).options()], env=environment
-    ) as process:
+    for name, port in zip(("grpc", "http", "metrics"), ports, strict=True):
+        command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
+    with subprocess.Popen(command, env=environment) as process:
         try:
             wait_until(lambda: http(ports[1], "/v2/health/ready")[0] == 200 or process.poll())
             assert process.poll() is None

@@ -11,7 +11,7 @@ from covidnets.errors import EngineError
 from covidnets.repository import Repository
 from covidnets.server.binary import find_triton
 from covidnets.server.endpoints import private_options
-from covidnets.server.process import scratch_path
+from covidnets.server.scratch import scratch_path
 from covidnets.server.supervisor import CHECK_SECONDS, Supervisor
 
 

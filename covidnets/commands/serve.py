@@ -5,7 +5,7 @@ from pathlib import Path
 
 from covidnets.commands import Commands, add_repository, command, positive
 from covidnets.errors import UsageError
-from covidnets.extras import require
+from covidnets.extras import require_server
 
 
 def add_commands(commands: Commands) -> None:
@@ -26,7 +26,7 @@ def add_commands(commands: Commands) -> None:
 
 def serve(options: Namespace) -> None:
     """run Triton on gRPC and HTTP until stopped"""
-    require("server")
+    require_server()
     from covidnets.app.first_use import version_to_serve
     from covidnets.repository import Repository
     from covidnets.server.endpoints import Endpoints, ServerTls

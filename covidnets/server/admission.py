@@ -1,58 +1,71 @@
-"""Bounding the slices that wait for the networks.
+"""Bounding the work that waits.
 
-A queue limit on the networks cannot do it: when one of an ensemble's parallel steps overflows,
-Triton hangs the request or crashes. So the first step gives each request a ticket, the last step
-reports the latest ticket that it has seen, and the first refuses work while too much lies between.
+Triton's queue limits cannot do it: they stall its batcher, and when one of an ensemble's parallel
+steps overflows, Triton hangs the request or crashes.
 """
 
-import mmap
-import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from covidnets.errors import OverloadedError
+from covidnets.server.scratch import fetch, own_scratch, shared_integers
 
-# Names the file through which the two steps' processes talk. Without it, all is admitted.
-FILE_VARIABLE = "COVIDNETS_ADMISSION_FILE"
-# The slices that each preprocessor may have on their way: a few seconds' work for two cores.
+# The slices that each preprocessor may have on their way, a few seconds' work for two cores,
+# and the requests that may wait for one model before direct calls to it are refused.
 BACKLOG = 128
+# Triton's own words for a full queue, so that callers have one case to handle.
+_FULL = "Exceeds maximum queue size"
 # Cancelled requests never reach the last step, so silence alone must not block for ever.
 _SILENCE_NS = 5 * 10**9
-
-
-def create_file(path: Path) -> dict[str, str]:
-    path.write_bytes(bytes(8))
-    return {FILE_VARIABLE: str(path)}
+_COUNT_EVERY_SECONDS = 0.25
 
 
 class Admission:
+    """For an ensemble. Its first step gives each request a ticket, its last step reports the
+    latest ticket that it has seen, and the first refuses work while too much lies between."""
+
     def __init__(self, limit: int = BACKLOG) -> None:
         self._limit = limit
         self._waiting: deque[tuple[int, int]] = deque()
-        self._finished: memoryview | None = None
-        if path := os.environ.get(FILE_VARIABLE):
-            with Path(path).open("r+b") as file:
-                self._finished = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self._scratch = own_scratch()
+        self._finished = shared_integers(self._scratch, "admission", 1)
 
     @contextmanager
     def ticket(self, slices: int) -> Iterator[int]:
         """Count the slices as waiting, unless the block fails and they never go on."""
         now = time.monotonic_ns()
-        while self._waiting and (
-            self._finished is None or self._waiting[0][0] <= self._finished[0]
-        ):
+        while self._waiting and self._waiting[0][0] <= self._finished[0]:
             self._waiting.popleft()
         full = sum(count for _, count in self._waiting) >= self._limit
         if full and now - self._waiting[-1][0] < _SILENCE_NS:
-            # Triton's own words for a full queue, so that callers have one case to handle.
-            raise OverloadedError("Exceeds maximum queue size")
+            raise OverloadedError(_FULL)
         yield now
-        self._waiting.append((now, slices))
+        if self._scratch:
+            self._waiting.append((now, slices))
 
     def finish(self, ticket: int) -> None:
         """Requests finish nearly in order, so this one stands for all before it."""
-        if self._finished is not None:
-            self._finished[0] = min(max(ticket, self._finished[0]), time.monotonic_ns())
+        self._finished[0] = min(max(ticket, self._finished[0]), time.monotonic_ns())
+
+
+class DirectQueue:
+    """For calls straight to one model. Only Triton's metrics tell how many are waiting."""
+
+    def __init__(self, model: str) -> None:
+        self._gauge = re.compile(rf'^nv_inference_pending_\S+model="{model}"\S+ (\d+)', re.M)
+        self._scratch = own_scratch()
+        self._counted = 0.0
+        self._waiting = 0
+
+    def admit(self, in_hand: int) -> None:
+        """Refuse a request with too many behind it, of which Triton has handed over `in_hand`."""
+        self._waiting -= 1
+        if self._scratch and time.monotonic() > self._counted + _COUNT_EVERY_SECONDS:
+            metrics = fetch(self._scratch / "metrics", "/metrics") or b""
+            self._waiting = in_hand + sum(map(int, self._gauge.findall(metrics.decode())))
+            self._counted = time.monotonic()
+        if self._waiting >= BACKLOG:
+            raise OverloadedError(_FULL)

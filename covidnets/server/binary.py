@@ -9,10 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from covidnets.errors import UsageError
-from covidnets.extras import require
+from covidnets.extras import require_server
 
 # Release 25.07, the first without the published remote-code-execution flaws.
 _FIRST_SAFE_VERSION = (2, 59, 1)
+# Release 24.12, the first whose Python backend knows numpy 2.
+_FIRST_NUMPY_2_VERSION = (2, 53, 0)
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -26,16 +28,26 @@ class Triton:
         return self.executable.parents[1]
 
     @property
-    def safe_on_a_network(self) -> bool:
+    def version(self) -> tuple[int, ...]:
+        """Empty, and so older than any, if it is not known. The bundled one does not tell."""
         try:
-            version = (self.home / "TRITON_VERSION").read_text().strip().removesuffix("dev")
-            return tuple(map(int, version.split("."))) >= _FIRST_SAFE_VERSION
+            text = (self.home / "TRITON_VERSION").read_text().strip().removesuffix("dev")
+            return tuple(map(int, text.split(".")))
         except (OSError, ValueError):
-            return False
+            return ()
 
     @property
-    def has_tensorrt_backend(self) -> bool:
-        return (self.home / "backends" / "tensorrt").is_dir()
+    def safe_on_a_network(self) -> bool:
+        return self.version >= _FIRST_SAFE_VERSION
+
+    def check_numpy(self) -> None:
+        import numpy as np
+
+        if self.version < _FIRST_NUMPY_2_VERSION and not np.__version__.startswith("1."):
+            raise UsageError(
+                "with numpy 2, a Triton before release 24.12, such as the bundled one, silently "
+                "corrupts tensors. On Python 3.11 or 3.12, run: pip install 'numpy<2'"
+            )
 
     def backends(self, scratch: Path) -> Path:
         """The backend folder. The bundled one keeps a stub for each Python apart from the rest."""
@@ -66,19 +78,17 @@ class Triton:
         return {"MALLOC_ARENA_MAX": "2"} | os.environ | extended | pools
 
 
-def installed_triton() -> Triton | None:
-    found = shutil.which("tritonserver")
-    return Triton(Path(found).resolve(), bundled=False) if found else None
-
-
 def find_triton() -> Triton:
-    require("server")
-    require_numpy_1()
-    if installed := installed_triton():
-        return installed
+    require_server()
+    found = shutil.which("tritonserver")
+    triton = Triton(Path(found).resolve(), bundled=False) if found else _bundled_triton()
+    triton.check_numpy()
+    return triton
+
+
+def _bundled_triton() -> Triton:
     package = find_spec("pytriton")
     if package is None or package.origin is None:
-        require("triton")
         raise UsageError("nvidia-pytriton is installed but broken: install it again")
     if not _libpython().exists():
         raise UsageError(
@@ -86,16 +96,6 @@ def find_triton() -> Triton:
             "or use a Python built with --enable-shared."
         )
     return Triton(Path(package.origin).parent / "tritonserver/bin/tritonserver", bundled=True)
-
-
-def require_numpy_1() -> None:
-    import numpy as np
-
-    if not np.__version__.startswith("1."):
-        raise UsageError(
-            "with numpy 2, Triton's Python backend silently corrupts tensors. "
-            "On Python 3.11 or 3.12, run: pip install 'numpy<2'"
-        )
 
 
 def _libpython() -> Path:

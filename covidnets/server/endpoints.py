@@ -1,4 +1,4 @@
-"""Where Triton listens, as its command-line options, with safe defaults."""
+"""Where the server listens, and Triton's options for that, with safe defaults."""
 
 import ipaddress
 import secrets
@@ -9,6 +9,10 @@ from pathlib import Path
 from covidnets.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+MAX_HTTP_BYTES = 256 << 20
+# A gRPC client looks a name up again, and so finds new replicas, only when a connection ends.
+# Triton lets the calls in flight finish.
+_CONNECTION_AGE_MS = 60_000
 _CLOSED_APIS = "model-repository,shared-memory,logging,trace"
 
 
@@ -70,12 +74,18 @@ class Endpoints:
                     f"cannot listen on {host}:{port}: choose another --{name}-port"
                 ) from error
 
-    def options(self) -> list[str]:
-        options = []
-        for name, (host, port) in self.listeners.items():
-            if ":" in host:
-                host = f"[{host}]" if name == "grpc" else f"ipv6:{host}"
-            options += [f"--{name}-address={host}", f"--{name}-port={port}"]
+    def http_routes(self, scratch: Path) -> dict[tuple[str, int], Path]:
+        """Triton's HTTP is on private sockets, behind the gateway."""
+        return {self.listeners[name]: scratch / name for name in ("http", "metrics")}
+
+    def options(self, scratch: Path) -> list[str]:
+        host, port = self.listeners["grpc"]
+        options = [
+            f"--grpc-address={f'[{host}]' if ':' in host else host}",
+            f"--grpc-port={port}",
+            f"--grpc-max-connection-age={_CONNECTION_AGE_MS}",
+            *(f"--{path.name}-address=unix:{path}" for path in self.http_routes(scratch).values()),
+        ]
         # Plain HTTP would be a way around TLS, so it then answers only health checks.
         closed = f"{_CLOSED_APIS},inference" if self.tls else _CLOSED_APIS
         options.append(f"--http-restricted-api={_locked(closed)}")

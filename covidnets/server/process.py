@@ -3,8 +3,6 @@
 import logging
 import re
 import subprocess
-import tempfile
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,14 +11,14 @@ from typing import IO
 
 import psutil
 
+from covidnets.engine_kinds import ENGINES
 from covidnets.repository import Version
-from covidnets.server import admission
 from covidnets.server.binary import Triton
+from covidnets.server.scratch import VARIABLE
 from covidnets.server.stage import PUBLIC_MODELS, Stage, steps_of
 
 log = logging.getLogger(__name__)
 
-_LOST = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
 _NO_GPU_COMPLAINTS = re.compile(rb"CUDA|CudaDriver|pinned|Signal \(15\) received")
 
 # Reads a process group, and cleans up at the next line or when its owner's end of the pipe closes,
@@ -31,15 +29,6 @@ read group; read _
 [ -z "$group" ] || kill -s KILL -- "-$group"
 rm -rf -- "$1" /dev/shm/"${1##*/}"*
 """
-
-
-def scratch_path() -> Path:
-    """A name for a private folder, that suits a Unix socket and Triton's unquoted commands."""
-    parent = tempfile.gettempdir()
-    return Path(
-        parent if re.fullmatch(r"[\w./-]{1,60}", parent, re.ASCII) else "/tmp",
-        f"covidnets-{uuid.uuid4().hex[:16]}",
-    )
 
 
 class TritonProcess:
@@ -63,8 +52,8 @@ class TritonProcess:
         self.stage = Stage(scratch)
         for name in (*steps_of(version), *PUBLIC_MODELS):
             self.stage.offer(name, [version])
-        gpu = version.model.engine != "fused-cpu"
-        self._server = subprocess.Popen(
+        gpu = ENGINES[version.model.engine].gpu
+        self.server = psutil.Popen(
             [
                 triton.executable,
                 f"--model-repository={self.stage.models}",
@@ -77,7 +66,7 @@ class TritonProcess:
                 *options,
             ],
             env=triton.environment()
-            | admission.create_file(scratch / "admission")
+            | {VARIABLE: str(scratch)}
             | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -85,18 +74,14 @@ class TritonProcess:
             # Ctrl-C is for the owner, who stops Triton in the right order.
             start_new_session=True,
         )
-        self._janitor.stdin.write(b"%d\n" % self._server.pid)
-        self._relay = Thread(target=_relay, args=[self._server.stdout, gpu], daemon=True)
+        self._janitor.stdin.write(b"%d\n" % self.server.pid)
+        self._relay = Thread(target=_relay, args=[self.server.stdout, gpu], daemon=True)
         self._relay.start()
-
-    @property
-    def running(self) -> bool:
-        return self._server.poll() is None
 
     def backends(self) -> list[psutil.Process]:
         """The processes that run Python models, dead ones included until Triton reaps them."""
         try:
-            return psutil.Process(self._server.pid).children()
+            return self.server.children()
         except psutil.NoSuchProcess:
             return []
 
@@ -111,12 +96,13 @@ class TritonProcess:
         if self._janitor.returncode is not None:
             return
         if grace:
-            self._server.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self._server.wait(grace)
+            with suppress(psutil.Error):
+                self.server.terminate()
+                self.server.wait(grace)
         self._janitor.communicate(b"\n")
-        self._server.kill()
-        self._server.wait()
+        with suppress(psutil.NoSuchProcess):
+            self.server.kill()
+        self.server.wait()
         self._relay.join(1)
 
 
@@ -125,11 +111,3 @@ def _relay(output: IO[bytes], gpu: bool) -> None:
         for line in output:
             if gpu or not _NO_GPU_COMPLAINTS.search(line):
                 log.warning("Triton: %s", line.decode(errors="replace").rstrip())
-
-
-def is_alive(process: psutil.Process) -> bool:
-    """A suspended backend is as bad as a dead one: once resumed, it answers the wrong requests."""
-    try:
-        return process.is_running() and process.status() not in _LOST
-    except psutil.NoSuchProcess:
-        return False

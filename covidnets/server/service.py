@@ -1,15 +1,17 @@
 """The long-running server: follows the repository's current version, and drains before it stops."""
 
-import http.client
 import logging
 import signal
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from covidnets.errors import EngineError, UsageError
 from covidnets.repository import Repository, Version
 from covidnets.server.binary import find_triton
-from covidnets.server.endpoints import Endpoints
-from covidnets.server.process import is_alive, scratch_path
+from covidnets.server.endpoints import MAX_HTTP_BYTES, Endpoints
+from covidnets.server.gateway import gateway
+from covidnets.server.hangs import is_alive
+from covidnets.server.scratch import fetch, scratch_path
 from covidnets.server.stage import PUBLIC_MODELS, can_share_a_server, steps_of
 from covidnets.server.supervisor import CHECK_SECONDS, Supervisor, load_seconds
 
@@ -31,16 +33,24 @@ class Service:
             )
         endpoints.check()
         self._repository, self._listeners = repository, endpoints.listeners
-        options = [*endpoints.options(), *_POLLING]
-        self._supervisor = Supervisor(triton, options, [*self._listeners.values()], scratch_path())
+        self._scratch = scratch_path()
+        self._routes = endpoints.http_routes(self._scratch)
+        options = [*endpoints.options(self._scratch), *_POLLING]
+        if triton.safe_on_a_network:
+            # Those releases have a limit of their own, of 64 MiB.
+            options.append(f"--http-max-input-size={MAX_HTTP_BYTES}")
+        addresses: list[Path | tuple[str, int]] = [self._listeners["grpc"], *self._routes.values()]
+        self._supervisor = Supervisor(triton, options, addresses, self._scratch)
 
     def run(self, version: Version) -> None:
         """Serve until SIGTERM or Ctrl-C."""
         supervisor = self._supervisor
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: supervisor.stopping.set())
-        with closing(supervisor):
+        with ExitStack() as stack:
+            stack.callback(supervisor.close)
             supervisor.start(version)
+            stack.enter_context(gateway(self._routes))
             self._announce()
             seen = version.path
             while not supervisor.stopping.wait(CHECK_SECONDS):
@@ -101,14 +111,8 @@ class Service:
         )
 
     def _is_ready(self, name: str, version: Version) -> bool:
-        with closing(http.client.HTTPConnection(*self._listeners["http"], timeout=5)) as connection:
-            try:
-                connection.request(
-                    "GET", f"/v2/models/{name}/versions/{version.model.version}/ready"
-                )
-                return connection.getresponse().status == http.client.OK
-            except (OSError, http.client.HTTPException):
-                return False
+        path = f"/v2/models/{name}/versions/{version.model.version}/ready"
+        return fetch(self._scratch / "http", path) is not None
 
     def _only_runs(self, version: Version) -> bool:
         adapter = f"/{version.model.version}/model.py"
@@ -118,7 +122,7 @@ class Service:
         """On SIGTERM, Triton fails ensemble requests between steps. Unloading waits for them."""
         process = self._supervisor.process
         backends = process.backends()
-        if self._supervisor.healthy:
+        if not self._supervisor.fault():
             for name in (*PUBLIC_MODELS, *steps_of(self._supervisor.version)):
                 process.stage.withdraw(name)
             with suppress(EngineError):

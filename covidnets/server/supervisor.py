@@ -1,4 +1,4 @@
-"""Keeping Triton up: it reports ready even after a backend process has died."""
+"""Keeping Triton up: it reports ready even after a backend process has died or hung."""
 
 import logging
 import socket
@@ -11,10 +11,12 @@ from threading import Event
 
 import psutil
 
+from covidnets.engine_kinds import ENGINES
 from covidnets.errors import EngineError
 from covidnets.repository import REBUILD, Version
 from covidnets.server.binary import Triton
-from covidnets.server.process import TritonProcess, is_alive
+from covidnets.server.hangs import Watched, is_alive
+from covidnets.server.process import TritonProcess
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,11 @@ _RESTARTS = 3
 
 def load_seconds(version: Version) -> float:
     """How long loading may take. GPU kernels compile on first use."""
-    return 60 if version.model.engine == "fused-cpu" else 600
+    return 600 if ENGINES[version.model.engine].gpu else 60
 
 
 class Supervisor:
-    """Starts Triton on one version, and again whenever part of it dies."""
+    """Starts Triton on one version, and again whenever part of it dies or hangs."""
 
     def __init__(
         self,
@@ -40,9 +42,8 @@ class Supervisor:
     ) -> None:
         self.stopping = Event()
         self._launch = partial(TritonProcess, triton, options=options, scratch=scratch)
-        self._addresses = addresses
+        self._addresses, self._scratch = addresses, scratch
         self._running, self._hold = ExitStack(), ExitStack()
-        self._watched: list[psutil.Process] = []
 
     def start(self, version: Version) -> None:
         self.close()
@@ -57,19 +58,20 @@ class Supervisor:
         self.watch(version)
 
     def watch(self, version: Version) -> None:
-        """Take the backend processes that run now as the ones that `version` needs."""
+        """Take the processes that run now as the ones that `version` needs."""
         self._hold.close()
         self._hold.enter_context(version.hold())
         self.version = version
-        self._watched = self.process.backends()
+        family = (self.process.server, *self.process.backends())
+        self._watched = [Watched(process, self._scratch) for process in family]
 
-    @property
-    def healthy(self) -> bool:
-        return self.process.running and all(map(is_alive, self._watched))
+    def fault(self) -> str | None:
+        return next(filter(None, (each.fault(CHECK_SECONDS) for each in self._watched)), None)
 
     def restart_if_broken(self) -> None:
-        if not self.healthy:
-            log.warning("a server process died: restarting Triton")
+        """Call every `CHECK_SECONDS`."""
+        if fault := self.fault():
+            log.warning("a server process %s: restarting Triton", fault)
             # Whatever killed it, such as a lack of memory, may strike again while it loads.
             for _ in range(_RESTARTS - 1):
                 with suppress(EngineError):
@@ -88,7 +90,7 @@ class Supervisor:
                 dead_since = {backend: dead_since.get(backend, now) for backend in dead}
                 checked = now
             crashed = now - min(dead_since.values(), default=now) > _REAPED_WITHIN_SECONDS
-            if crashed or not self.process.running:
+            if crashed or not is_alive(self.process.server):
                 raise EngineError(
                     f"Triton stopped while loading the models. If an engine is at fault: {REBUILD}"
                 )

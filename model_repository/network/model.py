@@ -1,3 +1,3 @@
-from covidnets.server.steps.network import Network
+from covidnets.server.steps.network import RunNetwork
 
-TritonPythonModel = Network
+TritonPythonModel = RunNetwork

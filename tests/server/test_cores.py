@@ -5,12 +5,12 @@ import pytest
 
 from covidnets.errors import OverloadedError
 from covidnets.protocol import Member, ModelInfo
-from covidnets.server import admission
-from covidnets.server.cores import available_cores, share_cores
+from covidnets.server import admission, scratch
+from covidnets.server.cores import Shares, available_cores, share_cores
 
 
-def model(members, engine="fused-cpu"):
-    return ModelInfo("m", 1, engine, (), (1, 1), (Member("a", "a", ""),) * members, None)
+def model(members, engine="fused-cpu", canvas=(253, 349)):
+    return ModelInfo("m", 1, engine, (), canvas, (Member("a", "a", ""),) * members, None)
 
 
 @pytest.mark.parametrize(
@@ -39,13 +39,19 @@ def test_the_networks_use_most_cores_and_never_too_many(cores, members):
     assert 0.74 * cores <= busy <= cores - cores // 12
 
 
+@pytest.mark.parametrize(
+    ("cores", "expected"), [(1, (1, 1, 1)), (2, (1, 1, 2)), (4, (2, 1, 3)), (16, (7, 2, 5))]
+)
+def test_a_small_model_leaves_more_to_preprocessing(cores, expected):
+    assert share_cores(model(1, canvas=(160, 224)), cores) == Shares(*expected)
+
+
 def test_on_a_gpu_the_cores_go_to_preprocessing():
     assert share_cores(model(2, "tensorrt"), 16).preprocessors == 12
 
 
 def test_admission_follows_what_the_last_step_has_finished(tmp_path, monkeypatch):
-    for name, value in admission.create_file(tmp_path / "file").items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv(scratch.VARIABLE, str(tmp_path))
     first, last = admission.Admission(limit=10), admission.Admission()
 
     def admit(slices):

@@ -1,9 +1,11 @@
 """Crashes, overload and shutdown, against the real Triton."""
 
+import itertools
 import os
 import signal
 import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import psutil
@@ -11,11 +13,13 @@ import pytest
 
 from covidnets import Client
 from covidnets.client.results import InterruptedPredictionError
+from covidnets.imaging.phantom import draw_phantom
 from covidnets.scans.sources import Source
-from covidnets.server.process import is_alive
+from covidnets.server import scratch
+from covidnets.server.hangs import Jobs, Watched, is_alive
 from tests import samples as scans
 from tests.models import canvases_of, picture
-from tests.servers import COVIDNETS, PATIENCE, Server, inputs_of, leftovers, rows, wait_until
+from tests.servers import COVIDNETS, PATIENCE, Server, amend, inputs_of, leftovers, rows, wait_until
 from tests.soak import soak
 
 
@@ -54,16 +58,17 @@ def assert_each_answered_once_and_rightly(prediction, count):
     ]
 
 
-def test_a_killed_backend_turns_readiness_false_hangs_nothing_and_recovers(exported):
+def test_a_killed_or_suspended_process_turns_readiness_false_hangs_nothing_and_recovers(exported):
     with Server(exported) as server:
         faults = {
             "preprocess": signal.SIGKILL,
             "covid_resnet": signal.SIGSEGV,
             "combine": signal.SIGSTOP,
+            "triton": signal.SIGSTOP,
         }
         for model, fault in faults.items():
             before = leftovers()
-            backend = server.backend(model)
+            backend = server.triton() if model == "triton" else server.backend(model)
             pending = [send(server, IMAGE=rows([picture(0)] * 8)) for _ in range(4)]
             backend.send_signal(fault)
             wait_until(lambda: not server.ready())
@@ -72,6 +77,57 @@ def test_a_killed_backend_turns_readiness_false_hangs_nothing_and_recovers(expor
             with Client(server.url) as client:
                 assert client.predict(picture(0)).count("ok") == 1
             assert len(leftovers()) == len(before)
+
+
+# By default a slice takes 0.2 s, of a job's allowance of 1 s. Some files never end.
+SLUGGISH = """
+    import time
+    from covidnets.server import hangs
+
+    hangs.JOB_SECONDS, hangs.SECONDS_PER_ROW = 1, 0
+
+    class TritonPythonModel(TritonPythonModel):
+        def answer(self, request):
+            file = request.inputs()[0].as_numpy()[0, 0]
+            time.sleep(3600 if file == b"block" else 0.2)
+            while file == b"spin":
+                pass
+            return super().answer(request)
+"""
+
+
+def test_a_hung_backend_is_restarted_but_not_a_busy_one(repository):
+    amend(repository, "preprocess", SLUGGISH)
+    with Server(repository) as server:
+        queued = [send(server, IMAGE=rows([picture(0)])) for _ in range(15)]
+        assert [future.result() for future in queued] == [None] * 15
+        assert "restarting" not in server.log
+        for count, file in enumerate([b"block", b"spin"], 1):
+            assert "UNAVAILABLE" in send(server, IMAGE=rows([file])).result().status()
+            assert server.log.count("hung: restarting") == count
+            wait_until(server.ready)
+            wait_until(lambda: send(server, IMAGE=rows([picture(0)])).result() is None)
+
+
+@pytest.mark.parametrize(
+    ("status", "cpu_per_check", "working", "fault"),
+    [
+        (psutil.STATUS_RUNNING, 0.01, True, None),
+        (psutil.STATUS_RUNNING, 1, True, "hung"),
+        (psutil.STATUS_SLEEPING, 0, False, None),
+        (psutil.STATUS_TRACING_STOP, 0, False, "hung"),
+    ],
+    ids=["short of a core", "spinning", "idle", "held by a debugger"],
+)
+def test_waiting_for_a_core_is_no_hang(
+    tmp_path, monkeypatch, status, cpu_per_check, working, fault
+):
+    monkeypatch.setenv(scratch.VARIABLE, str(tmp_path))
+    process, cpu = psutil.Process(), itertools.count(0, cpu_per_check)
+    process.status, process.cpu_times = lambda: status, lambda: (next(cpu), 0)
+    watched = Watched(process, tmp_path)
+    with Jobs().working_on(rows=1) if working else nullcontext():
+        assert [watched.fault(interval=1) for _ in range(100)][::99] == [None, fault]
 
 
 def test_a_restart_during_a_thousand_slices_loses_and_repeats_none(exported):
@@ -124,6 +180,22 @@ def test_overload_is_refused_as_retryable_and_the_rest_is_answered(exported, mod
             assert "UNAVAILABLE" in error.status()
             assert "queue size" in error.message()
         server.infer(model, **tensors)
+
+
+def test_direct_calls_to_the_inner_models_are_bounded_too(exported):
+    calls = {
+        "covid_resnet": {"CANVAS": canvases_of([picture(0)] * 8)},
+        "preprocess": {"IMAGE": rows([scans.picture_bytes(draw_phantom(0), "JPEG")] * 4)},
+    }
+    with Server(exported) as server:
+        for model, tensors in calls.items():
+            pending = [send(server, model, **tensors) for _ in range(400)]
+            through_the_ensemble = send(server, IMAGE=rows([picture(0)]))
+            errors = [future.result() for future in pending]
+            assert 100 < errors.count(None) < 400
+            assert all("queue size" in error.message() for error in filter(None, errors))
+            assert through_the_ensemble.result() is None
+            server.infer(model, **tensors)
 
 
 def test_the_client_slows_down_under_overload(exported):

@@ -1,6 +1,7 @@
 """Safe defaults, and TLS with real handshakes."""
 
 import socket
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from covidnets import Client, Tls
 from covidnets.errors import ServerUnreachableError, UsageError
-from covidnets.server.binary import Triton, find_triton, require_numpy_1
+from covidnets.server.binary import Triton, find_triton
 from covidnets.server.endpoints import Endpoints, ServerTls
 from tests.models import picture
 from tests.servers import Server, http, run
@@ -37,7 +38,9 @@ def pem(tmp_path_factory):
 
 
 def test_serve_listens_on_loopback_only(server):
-    assert listening(server.family()) == {("127.0.0.1", port) for port in server.ports}
+    assert listening([psutil.Process(server.process.pid), *server.family()]) == {
+        ("127.0.0.1", port) for port in server.ports
+    }
 
 
 def test_a_private_server_opens_no_port(exported):
@@ -65,10 +68,19 @@ def test_only_a_known_recent_triton_may_face_a_network(tmp_path, version, safe):
     assert Triton(tmp_path / "bin/tritonserver", bundled=False).safe_on_a_network == safe
 
 
-def test_numpy_2_is_refused(monkeypatch):
+@pytest.mark.parametrize(("version", "refused"), [("", True), ("2.51.0", True), ("2.67.0", False)])
+def test_numpy_2_is_refused_where_triton_would_corrupt_tensors(
+    tmp_path, monkeypatch, version, refused
+):
+    (tmp_path / "TRITON_VERSION").write_text(version)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/tritonserver").touch(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr("numpy.__version__", "1.26.4")
+    assert find_triton().home == tmp_path
     monkeypatch.setattr("numpy.__version__", "2.1.0")
-    with pytest.raises(UsageError, match="numpy<2"):
-        require_numpy_1()
+    with pytest.raises(UsageError, match="numpy<2") if refused else nullcontext():
+        find_triton()
 
 
 def test_a_port_in_use_is_named(exported):
@@ -108,11 +120,8 @@ def test_management_apis_are_closed_over_grpc(server, call):
 
 def test_with_tls_the_plain_ports_stay_on_loopback(pem):
     endpoints = Endpoints("0.0.0.0", tls=ServerTls(pem / "ours.crt", pem / "ours.key"))
-    assert {
-        "--grpc-address=0.0.0.0",
-        "--http-address=127.0.0.1",
-        "--metrics-address=127.0.0.1",
-    } <= set(endpoints.options())
+    assert "--grpc-address=0.0.0.0" in endpoints.options(pem)
+    assert list(endpoints.http_routes(pem)) == [("127.0.0.1", 8000), ("127.0.0.1", 8002)]
 
 
 def classifies(server, tls):
@@ -131,6 +140,16 @@ def test_tls(exported, pem):
         assert server.ready()
         headers = {"Inference-Header-Content-Length": "0"}
         assert http(server.http_port, "/v2/models/covidnets/infer", picture(0), headers)[0] == 403
+
+
+def test_the_certificate_must_bear_the_name_that_the_caller_gave(exported, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
+    with Server(exported, "--tls-cert", tmp_path / "own", "--tls-key", tmp_path / "own") as server:
+        assert not classifies(server, Tls(tmp_path / "ca"))
+        server.url = f"localhost:{server.grpc_port}"
+        assert classifies(server, Tls(tmp_path / "ca"))
 
 
 def test_mutual_tls(exported, pem):

@@ -1,7 +1,9 @@
-"""What the steps share: their version, and answering each request on its own."""
+"""What the Python models share: their version, and answering each request on its own."""
 
+import os
+import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,26 @@ from numpy.typing import NDArray
 
 from covidnets.errors import BadInputError, OverloadedError, RefusedError
 from covidnets.repository import Version
-from covidnets.server.binary import require_numpy_1
+from covidnets.server.admission import BACKLOG, DirectQueue
+from covidnets.server.binary import Triton
+from covidnets.server.hangs import Jobs
 
 Request = Any
+Response = Any
 Tensors = dict[str, NDArray[Any]]
+# Triton sends a batch's answers when all are ready, and the next steps sit idle until then.
+# An answer that took this long is worth the cost of a message of its own.
+_SEND_ALONE_SECONDS = 0.002
 
 
-class Step:
+class PythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        require_numpy_1()
+        Triton(Path(f"/proc/{os.getppid()}/exe").resolve(), bundled=False).check_numpy()
         folder = Path(arguments["model_repository"], arguments["model_version"]).resolve()
         self.version = Version.at(folder.parents[1])
         self.model = self.version.model
+        self.jobs = Jobs()
+        self._direct = DirectQueue(arguments["model_name"])
         self.start(arguments)
 
     def start(self, arguments: dict[str, str]) -> None:
@@ -31,22 +41,57 @@ class Step:
     def answer(self, request: Request) -> Tensors:
         raise NotImplementedError
 
-    def execute(self, requests: list[Request]) -> list[Any]:
-        return [respond(self.answer, request) for request in requests]
+    def admit(self, request: Request, behind: int) -> None:
+        """An ensemble's requests are admitted once, by ticket, and never refused halfway."""
+        if not _from_an_ensemble(request):
+            self._direct.admit(behind)
+
+    def execute(self, requests: list[Request]) -> list[Response | None]:
+        # Held back, an oversized batch's answers fill the backlog, so that its rest is refused.
+        eager = sum(map(_rows, requests)) <= BACKLOG
+        responses = []
+        for index, request in enumerate(requests):
+            started, behind = time.monotonic(), len(requests) - index - 1
+            with self.jobs.working_on(rows=1):
+                try:
+                    self.admit(request, behind)
+                    response = success(self.answer(request))
+                except Exception as error:
+                    response = failure(error)
+                if eager and behind and time.monotonic() > started + _SEND_ALONE_SECONDS:
+                    sender = request.get_response_sender()
+                    sender.send(response, backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                    response = None
+            responses.append(response)
+        return responses
 
 
-def respond(answer: Callable[[Request], Tensors], request: Request) -> Any:
-    try:
-        return backend.InferenceResponse(
-            [backend.Tensor(*item) for item in answer(request).items()]
-        )
-    except RefusedError as refusal:
-        error = backend.TritonError(str(refusal), backend.TritonError.INVALID_ARG)
-    except OverloadedError as overload:
-        error = backend.TritonError(str(overload), backend.TritonError.UNAVAILABLE)
-    except Exception as fault:
-        error = backend.TritonError(log_fault(fault), backend.TritonError.INTERNAL)
-    return backend.InferenceResponse([], error)
+Step = PythonModel
+
+
+def _rows(request: Request) -> int:
+    return max((int(tensor.shape()[0]) for tensor in request.inputs()), default=0)
+
+
+def _from_an_ensemble(request: Request) -> bool:
+    if (ticket := optional_input(request, "TICKET")) is not None:
+        return bool(ticket.any())
+    names = ("SKIP", "ENSEMBLE_IMAGE", "ENSEMBLE_CANVAS")
+    return any(tensor.name() in names for tensor in request.inputs())
+
+
+def success(tensors: Tensors) -> Response:
+    return backend.InferenceResponse([backend.Tensor(*item) for item in tensors.items()])
+
+
+def failure(error: Exception) -> Response:
+    if isinstance(error, RefusedError):
+        reason = backend.TritonError(str(error), backend.TritonError.INVALID_ARG)
+    elif isinstance(error, OverloadedError):
+        reason = backend.TritonError(str(error), backend.TritonError.UNAVAILABLE)
+    else:
+        reason = backend.TritonError(log_fault(error), backend.TritonError.INTERNAL)
+    return backend.InferenceResponse([], reason)
 
 
 def log_fault(fault: Exception) -> str:

@@ -10,18 +10,19 @@ from covidnets.protocol import NO_VALUE, SliceRecord
 from covidnets.server.admission import Admission
 from covidnets.server.steps.base import (
     Counter,
+    PythonModel,
     Request,
-    Step,
     Tensors,
     optional_input,
     required_input,
     text_rows,
 )
+from covidnets.verdict.calibration import Calibration
 
 
-class Combine(Step):
+class Combine(PythonModel):
     def start(self, arguments: dict[str, str]) -> None:
-        self.calibration = self.version.calibration()
+        self.calibration = Calibration.of(self.version)
         self.admission = Admission()
         self.identity = msgspec.json.encode(self.model)
         self.results = Counter(
@@ -54,9 +55,12 @@ class Combine(Step):
                 if opacities:
                     share = float(np.mean([member[row].mean() for member in opacities]).clip(0, 1))
                     record.opacity_percent = round(100 * share, 2)
-                self.results.add(record.label)
             else:
                 probabilities[row] = maps[row] = opacity_maps[row] = NO_VALUE
+        # Each increment is a message to Triton.
+        labels = [record.label for record in records if record.label]
+        for label in set(labels):
+            self.results.add(label, labels.count(label))
         return {
             "PROBABILITIES": probabilities,
             "LABEL": text_rows(record.label or "" for record in records),

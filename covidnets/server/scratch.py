@@ -1,0 +1,50 @@
+"""The private folder of one Triton: its sockets, and numbers that its processes share."""
+
+import http.client
+import mmap
+import os
+import re
+import socket
+import tempfile
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+# Tells the steps where the folder is. A Triton that someone else started has none.
+VARIABLE = "COVIDNETS_SCRATCH"
+
+
+def scratch_path() -> Path:
+    """A name for a private folder, that suits a Unix socket and Triton's unquoted commands."""
+    parent = tempfile.gettempdir()
+    return Path(
+        parent if re.fullmatch(r"[\w./-]{1,60}", parent, re.ASCII) else "/tmp",
+        f"covidnets-{uuid.uuid4().hex[:16]}",
+    )
+
+
+def own_scratch() -> Path | None:
+    return Path(os.environ[VARIABLE]) if VARIABLE in os.environ else None
+
+
+def shared_integers(scratch: Path | None, name: str, count: int) -> memoryview:
+    """Zero at first, and the same for every process that asks for this name."""
+    if scratch is None:
+        return memoryview(bytearray(8 * count)).cast("q")
+    with (scratch / name).open("a+b") as file:
+        file.truncate(8 * count)
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+
+
+def fetch(socket_path: Path, path: str) -> bytes | None:
+    """What Triton answers to an HTTP GET, if it succeeds."""
+    with closing(http.client.HTTPConnection("triton")) as connection:
+        try:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(5)
+            connection.sock.connect(str(socket_path))
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read() if response.status == http.client.OK else None
+        except (OSError, http.client.HTTPException):
+            return None
