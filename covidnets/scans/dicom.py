@@ -1,158 +1,233 @@
-"""Reading one DICOM CT slice."""
+"""Splitting DICOM files into frames, without decoding them."""
 
 import io
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import IO
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
 
-import numpy as np
+from msgspec.structs import replace
 from pydicom import uid
+from pydicom.datadict import keyword_dict
 
-from covidnets.errors import BadInputError, SkippedError
-from covidnets.imaging.canvas import Grey
-from covidnets.scans import limits
-from covidnets.scans.dicom_elements import Elements
-from covidnets.scans.dicom_file import DicomFile
-from covidnets.scans.dicom_pixels import stored_words
-from covidnets.scans.slices import Plane, Slice, Values, Vector, is_hounsfield, lung_window
+from covidnets.errors import BadInputError, RefusedError
+from covidnets.scans import dicom_kinds, header, limits
+from covidnets.scans.codestreams import without_metadata
+from covidnets.scans.dicom_attributes import Attributes
+from covidnets.scans.dicom_file import (
+    PER_FRAME_GROUPS,
+    PIXEL_DATA,
+    UNDEFINED_LENGTH,
+    Cursor,
+    Span,
+    compressed_frames,
+    native_frames,
+)
+from covidnets.scans.frames import Frame
+from covidnets.scans.guard import as_refusal, damaged, guarded
+from covidnets.scans.slices import Plane, centre_height
+from covidnets.scans.streams import (
+    File,
+    Inflated,
+    OpenFiles,
+    Part,
+    open_seekable,
+    read_exactly,
+    read_whole,
+)
+from covidnets.scans.values import Scale
 
-_SCREEN_CAPTURE = "a screen capture, such as a dose report"
-_NOT_SLICES = {
-    r"LOCALIZER|SCOUT|TOPOGRAM|SURVIEW": "a localizer, not an axial slice",
-    r"SCREEN ?SAVE|DOSE[ _]?(INFO|REPORT)|\bPROT\b|_PROT\b": _SCREEN_CAPTURE,
-    r"(?<![A-Z])(MIP|MINIP|MAX_IP|MIN_IP|VRT|PROJECTION)": "a projection, not a slice",
-}
-# What multi-energy scanners measure besides Hounsfield units.
-_OTHER_UNITS = ("MGML", "Z_EFF", "ED", "EDW", "PCT")
-_AXIAL = np.array([1.0, 0, 0, 0, 1, 0])
-_AIR = lung_window(np.array([-np.inf]))[0]
-_RESCALE = "PixelValueTransformationSequence"
-
-
-class _Frame:
-    """One frame's attributes, whether in its own functional group, the shared one or on top."""
-
-    def __init__(self, file: DicomFile) -> None:
-        self._top = file.elements
-        groups = file.group(0), self._top.item("SharedFunctionalGroupsSequence")
-        self._groups = [group for group in groups if group]
-
-    def text(self, macro: str, keyword: str) -> str:
-        return self._holder(macro, keyword).text(keyword)
-
-    def numbers(self, macro: str, keyword: str, count: int) -> Vector | None:
-        return self._holder(macro, keyword).numbers(keyword, count)
-
-    def _holder(self, macro: str, keyword: str) -> Elements:
-        items = (group.item(macro) for group in self._groups)
-        return next((item for item in items if item.raw(keyword)), self._top)
-
-
-@dataclass(frozen=True)
-class _Scale:
-    """How words of pixel data become Hounsfield units."""
-
-    unused_bits: int  # These upper bits may hold an overlay, or lack the sign.
-    slope: float
-    intercept: float
-
-    def stored(self, words: Values) -> Values:
-        if words.dtype.kind == "u":
-            return words & (np.iinfo(words.dtype).max >> self.unused_bits)
-        return (words << self.unused_bits) >> self.unused_bits if self.unused_bits else words
-
-    def hounsfield(self, words: Values) -> Values:
-        return self.stored(words) * self.slope + self.intercept
-
-
-def read_dicom(data: bytes) -> Slice:
-    file = DicomFile(io.BytesIO(data), _unpack_in_memory)
-    limits.check_single(file.frame_count)
-    _require_slice(file.elements.text("ImageType"))
-    file.index()
-    frame = _Frame(file)
-    _require_slice(frame.text("CTImageFrameTypeSequence", "FrameType"))
-    if frame.text(_RESCALE, "RescaleType") in _OTHER_UNITS:
-        raise SkippedError("a multi-energy map that is not in Hounsfield units")
-    plane = _plane(frame)
-    words = stored_words(file)
-    scale = _scale(words, file, frame)
-    grey = lung_window(scale.stored(words), scale.slope, scale.intercept)
-    _clear_padding(grey, words, scale, file.elements)
-    study, series = (
-        file.elements.text(keyword)[:128] or None
-        for keyword in ("StudyInstanceUID", "SeriesInstanceUID")
+# Enhanced files keep these attributes in functional groups, for each frame or shared by all.
+_MACROS = (
+    *("PixelMeasuresSequence", "PlanePositionSequence", "PlaneOrientationSequence"),
+    *("PixelValueTransformationSequence", "RealWorldValueMappingSequence", "FrameContentSequence"),
+    *("CTImageFrameTypeSequence", "CTReconstructionSequence", "CardiacSynchronizationSequence"),
+    *("RespiratorySynchronizationSequence", "MultienergyCTCharacteristicsSequence"),
+)
+_PHASES = (
+    *("TemporalPositionIndex", "NominalPercentageOfCardiacPhase"),
+    *("NominalPercentageOfRespiratoryPhase", "MonoenergeticEnergyEquivalent"),
+)
+_PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
+_WANTED = [
+    keyword_dict[keyword]
+    for keyword in (
+        *(*header.TEXTS.values(), *header.INTEGERS.values(), *dicom_kinds.KEYWORDS),
+        *(*_MACROS, *_PHASES, *_PADDING, "SharedFunctionalGroupsSequence", "NumberOfFrames"),
+        *("MediaStorageSOPClassUID", "TransferSyntaxUID", "RescaleSlope", "RescaleIntercept"),
+        *("Rows", "Columns", "BitsAllocated", "BitsStored", "PixelRepresentation"),
+        *("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing", "PixelAspectRatio"),
+        "SliceThickness",
     )
-    return plane.show(grey, series, study)
+]
+_SYNTAXES = (
+    *(*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes),
+    *(*uid.RLETransferSyntaxes, *uid.UncompressedTransferSyntaxes, ""),
+)
 
 
-def _unpack_in_memory(chunks: Iterator[bytes]) -> IO[bytes]:
-    stream = io.BytesIO()
-    for chunk in chunks:
-        limits.check_slice_bytes(stream.tell() + len(chunk))
-        stream.write(chunk)
-    stream.seek(0)
-    return stream
+def split_dicom(file: File, files: OpenFiles) -> list[Part]:
+    attributes = Attributes()
+    try:
+        with guarded("DICOM file"), file.open(files) as stream:
+            head = stream.read(132)
+            stream.seek(132 if head[128:] == b"DICM" else 4 if head[:4] == b"DICM" else 0)
+            Cursor(stream, _WANTED).read_before(0x00030000, attributes)
+            if attributes.text("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
+                return _split(file, stream, attributes)
+            file = file.unpacked(partial(Inflated.open, bits=-zlib.MAX_WBITS), stream.tell())
+            with file.open(files) as inflated:
+                return _split(file, inflated, attributes)
+    except RefusedError as refusal:
+        # What was read before the damage still tells whose slice is missing.
+        with guarded("DICOM file"):
+            return [Part(as_refusal(refusal), _header(attributes))]
 
 
-def _require_slice(image_type: str) -> None:
-    for pattern, reason in _NOT_SLICES.items():
-        if image_type and re.search(pattern, image_type.upper()):
-            raise SkippedError(reason)
+def _split(file: File, stream: IO[bytes], top: Attributes) -> list[Part]:
+    if file.packed:  # pydicom steps back a few bytes, for which a zip member would start anew.
+        stream = io.BufferedReader(stream, 1 << 15)  # type: ignore[type-var]
+    cursor = Cursor(stream, _WANTED)
+    cursor.read_before(PER_FRAME_GROUPS, top)
+    modality = top.text("Modality").upper()
+    sop_class = top.text("SOPClassUID") or top.text("MediaStorageSOPClassUID")
+    if modality or cursor.tag or sop_class == uid.MediaStorageDirectoryStorage:
+        dicom_kinds.require_ct(modality, sop_class)
+    count = max(1, int(*top.numbers("NumberOfFrames", 1, required=True)))
+    file.check_count(count)
 
-
-def _plane(frame: _Frame) -> Plane:
-    cosines = frame.numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
-    cosines = _AXIAL if cosines is None else cosines
-    spacing = frame.numbers("PixelMeasuresSequence", "PixelSpacing", 2)
-    if spacing is None:
-        spacing = frame.numbers("PixelMeasuresSequence", "PixelAspectRatio", 2)
-    between_rows, between_columns = (1, 1) if spacing is None else np.abs(spacing)
-    origin = frame.numbers("PlanePositionSequence", "ImagePositionPatient", 3)
-    return Plane(cosines[:3] * between_columns, cosines[3:] * between_rows, origin)
-
-
-def _scale(words: Values, file: DicomFile, frame: _Frame) -> _Scale:
-    slope = frame.numbers(_RESCALE, "RescaleSlope", 1)
-    intercept = frame.numbers(_RESCALE, "RescaleIntercept", 1)
-    bits = min(file.elements.word("BitsStored") or file.bits, file.bits)
-    scale = _Scale(
-        file.bits - bits,
-        1.0 if slope is None else float(slope[0]),
-        0.0 if intercept is None else float(intercept[0]),
-    )
-    if not scale.slope:
-        raise BadInputError("the DICOM attribute RescaleSlope is invalid")
-
-    readings = [scale]
-    is_capture = file.sop_class.startswith(uid.SecondaryCaptureImageStorage)
-    if file.elements.text("PhotometricInterpretation") == "MONOCHROME1":
-        # By the standard this only inverts the display, but some writers invert the values too.
-        white = (1 << bits) - 1 if words.dtype.kind == "u" else -1
-        for offset in (white * scale.slope + scale.intercept, -scale.intercept):
-            readings.append(replace(scale, slope=-scale.slope, intercept=offset))
-        doubt = "the MONOCHROME1 values are ambiguous: they do not match Hounsfield units"
-    elif intercept is None or is_capture:
-        doubt = "the values are ambiguous: the DICOM file has no rescale to Hounsfield units"
+    shared = _with_group(_with_group(top, top), top.item("SharedFunctionalGroupsSequence"))
+    if cursor.tag == PER_FRAME_GROUPS:
+        groups = zip(range(count + 1), cursor.items(), strict=False)
+        frames = [_describe(_with_group(shared, group), cursor) for _, group in groups]
+        if len(frames) != count:
+            raise damaged("list of DICOM frames")
     else:
-        return scale
-    for reading in readings:
-        if is_hounsfield(reading.hounsfield(words[::2, ::2])):
-            return reading
-    raise SkippedError(_SCREEN_CAPTURE) if is_capture else BadInputError(doubt)
+        frames = [_describe(shared, cursor)] * count
+    if cursor.tag != PIXEL_DATA:
+        cursor.read_before(PIXEL_DATA, top)
+    if cursor.tag != PIXEL_DATA and any(isinstance(frame, Frame) for frame, _ in frames):
+        raise BadInputError("the DICOM file has no pixel data, so it is probably truncated")
+    if cursor.length == UNDEFINED_LENGTH and top.text("TransferSyntaxUID") not in _SYNTAXES:
+        raise BadInputError("the DICOM compression is not RLE, JPEG, JPEG-LS or JPEG 2000")
+
+    pixels = _PixelData(file, (cursor.value_offset, cursor.length), count)
+    return [
+        Part(partial(pixels.read, frame, index) if isinstance(frame, Frame) else frame, found)
+        for index, (frame, found) in enumerate(frames)
+    ]
 
 
-def _clear_padding(grey: Grey, words: Values, scale: _Scale, elements: Elements) -> None:
-    """Turn the pixels outside the scan circle into air."""
+def _with_group(attributes: Attributes, group: Attributes) -> Attributes:
+    merged = Attributes(attributes)
+    for macro in _MACROS:
+        if keyword_dict[macro] in group:
+            merged.update(group.item(macro))
+    return merged
+
+
+def _describe(attributes: Attributes, cursor: Cursor) -> tuple[Frame | RefusedError, header.Header]:
+    try:
+        dicom_kinds.require_slice(attributes)
+        frame = _frame(attributes, cursor.is_little)
+    except RefusedError as refusal:
+        return as_refusal(refusal), _header(attributes)
+    return frame, _header(attributes, frame.plane)
+
+
+def _frame(attributes: Attributes, is_little: bool) -> Frame:
+    shape = attributes.integer("Rows") or 0, attributes.integer("Columns") or 0
+    bits, is_signed = attributes.integer("BitsAllocated"), attributes.integer("PixelRepresentation")
+    if bits not in (8, 16, 32):
+        raise BadInputError("the DICOM pixels are truncated, or not 8, 16 or 32 bits wide")
     # Writers mix up the signed and the unsigned VR, so read the bits as the pixels are read.
-    keywords = ("PixelPaddingValue", "PixelPaddingRangeLimit")
-    values = (elements.word(keyword, signed=words.dtype.kind == "i") for keyword in keywords)
-    ends = [value for value in values if value is not None]
-    if not ends or (lung_window(np.array(ends), scale.slope, scale.intercept) == _AIR).all():
-        return
-    stored = scale.stored(words)
-    matches = (stored >= min(ends)) & (stored <= max(ends))
-    # Tissue may hold the same value, so only runs that start at the left or right edge count.
-    for side in (np.s_[:, :], np.s_[:, ::-1]):
-        grey[side][np.logical_and.accumulate(matches[side], axis=1)] = _AIR
+    sign = 0x8000 if is_signed else 0
+    ends = (attributes.integer(keyword) for keyword in _PADDING)
+    padding = [(end + sign) % 0x10000 - sign for end in ends if end is not None]
+    (slope,) = attributes.numbers("RescaleSlope", 1, required=True) or (1.0,)
+    (intercept,) = attributes.numbers("RescaleIntercept", 1, required=True) or (0.0,)
+    used = attributes.integer("BitsStored") or bits
+    scale = Scale(
+        slope,
+        intercept,
+        bits - used if 0 < used < bits else 0,
+        (min(padding), max(padding)) if padding else None,
+    )
+    return Frame(
+        shape,
+        f"{'|' if bits == 8 else '><'[is_little]}{'i' if is_signed else 'u'}{bits // 8}",
+        _plane(attributes, shape),
+        scale,
+        is_capture=attributes.text("SOPClassUID").startswith(uid.SecondaryCaptureImageStorage),
+    )
+
+
+def _plane(attributes: Attributes, shape: tuple[int, int]) -> Plane:
+    cosines = attributes.numbers("ImageOrientationPatient", 6, required=True)
+    x, y, z, u, v, w = cosines or (1, 0, 0, 0, 1, 0)
+    spacing = attributes.numbers("PixelSpacing", 2) or 2 * attributes.numbers(
+        "PixelSpacing", 1, True
+    )
+    to_scale = bool(spacing) and all(spacing)
+    proportions = spacing if to_scale else attributes.numbers("PixelAspectRatio", 2)
+    tall, wide = map(abs, proportions if proportions and all(proportions) else (1, 1))
+    across, down = (x * wide, y * wide, z * wide), (u * tall, v * tall, w * tall)
+    origin = attributes.numbers("ImagePositionPatient", 3)
+    position = centre_height(origin[2], across, down, shape) if origin else None
+    (thickness,) = attributes.numbers("SliceThickness", 1) or (None,)
+    return Plane(across, down, position, thickness, to_scale, sided=bool(cosines))
+
+
+def _header(attributes: Attributes, plane: Plane | None = None) -> header.Header:
+    fields: dict[str, Any] = {name: attributes.text(key) for name, key in header.TEXTS.items()}
+    fields |= {name: attributes.integer(key) for name, key in header.INTEGERS.items()}
+    if (acquisition := attributes.integer("FrameAcquisitionNumber")) is not None:
+        fields["acquisition_number"] = acquisition
+    phase = (attributes.text("StackID"), *map(attributes.integer, _PHASES))
+    fields["phase"] = " ".join(str(each or "") for each in phase).rstrip()
+    if plane:
+        size = attributes.integer("Rows"), attributes.integer("Columns")
+        steps = (f"{step + 1e-6:.3f}" for step in (*plane.across, *plane.down))
+        # A tilted gantry moves slices from front to back, but never sideways.
+        side = (f"{x + 1e-6:.0f}" for x in attributes.numbers("ImagePositionPatient", 3)[:1])
+        fields["geometry"] = " ".join([*map(str, size), *steps, *side])
+        fields["position"], fields["thickness"] = plane.position, plane.thickness
+    return header.Header(**fields)
+
+
+@dataclass(frozen=True, slots=True)
+class _PixelData:
+    file: File
+    span: Span
+    count: int
+
+    def read(self, frame: Frame, index: int, files: OpenFiles) -> bytes:
+        if self.count == 1:
+            read = self._reader(io.BytesIO(read_whole(self.file, files)), frame)
+        else:
+            read = files.keep(self.file, partial(self._open, frame))
+        if self.span[1] != UNDEFINED_LENGTH:
+            return replace(frame, pixels=read(index)).encode()
+        return replace(frame, is_compressed=True, pixels=without_metadata(read(index))).encode()
+
+    @contextmanager
+    def _open(self, frame: Frame, file: File, files: OpenFiles) -> Iterator[Callable[[int], bytes]]:
+        with open_seekable(file, files) as stream:
+            yield self._reader(stream, frame)
+
+    def _reader(self, stream: IO[bytes], frame: Frame) -> Callable[[int], bytes]:
+        if self.span[1] == UNDEFINED_LENGTH:
+            frames = compressed_frames(stream, self.span[0], self.count)
+        else:
+            size = frame.shape[0] * frame.shape[1] * int(frame.dtype[2])
+            frames = native_frames(stream, self.span, size, self.count)
+
+        def read(index: int) -> bytes:
+            if index >= len(frames):
+                raise BadInputError("the file is truncated")
+            limits.check_slice_bytes(sum(length for _, length in frames[index]))
+            return b"".join(read_exactly(stream, *span) for span in frames[index])
+
+        return read

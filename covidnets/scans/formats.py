@@ -3,28 +3,38 @@
 import re
 from enum import Enum
 
-from covidnets.errors import BadInputError, SkippedError
-
 HEAD_BYTES = 540
+FRAME_SIGNATURE = b"\x89covidnets frame 1\n"
 
 
 class Format(Enum):
-    DICOM = "DICOM"
-    NIFTI = "NIfTI"
-    PNG = "PNG"
-    JPEG = "JPEG"
-    TIFF = "TIFF"
-    BMP = "BMP"
-    WEBP = "WebP"
-    GZIP = "gzip"
-    ZIP = "zip"
+    FRAME = "encoded slice"
+    DICOM = "DICOM file"
+    NIFTI = "NIfTI file"
+    NRRD = "NRRD file"
+    METAIMAGE = "MetaImage file"
+    PNG = "PNG file"
+    JPEG = "JPEG file"
+    TIFF = "TIFF file"
+    BMP = "BMP file"
+    WEBP = "WebP file"
+    GZIP = "gzip file"
+    ZIP = "zip file"
 
 
-# DICOM comes first, because its preamble may hold a TIFF header.
-_SIGNATURES = {
-    # Old files lack the preamble, and start with an element of group 2 or 8.
-    Format.DICOM: rb".{128}DICM|[\x02\x08]\0[\0-\x18]\0(?:[A-Z]{2}|[\0-\x7f]\0\0\0)",
-    Format.NIFTI: rb".{344}n\+1\0|.{4}n\+2\0",
+VOLUMES = (Format.NIFTI, Format.NRRD, Format.METAIMAGE)
+UNKNOWN = "not a DICOM, NIfTI, NRRD, MetaImage, PNG, JPEG, TIFF, BMP or WebP file"
+
+# DICOM comes early, because its preamble may hold a TIFF header.
+_PATTERNS = {
+    Format.FRAME: re.escape(FRAME_SIGNATURE),
+    # Without a preamble, files start with an element of group 0, 2 or 8, in either byte order.
+    Format.DICOM: rb"(?:.{128})?DICM|\0\0\0\0\x04\0\0\0.{4}\0\0"
+    rb"|(?:[\x02\x08]\0[\0-\x60]\0|\0[\x02\x08]\0[\0-\x60])(?:[A-Z]{2}|[\0-\x7f]\0\0\0)",
+    # The last two are the sizes of an Analyze header, which NIfTI extends.
+    Format.NIFTI: rb".{344}n[+i]1\0|.{4}n[+i]2\0|\x5c\x01\0\0|\0\0\x01\x5c",
+    Format.NRRD: rb"NRRD000",
+    Format.METAIMAGE: rb"(?:\xef\xbb\xbf)?(?:[^\n\0]*\n){0,9}? *(?:NDims|ObjectType) *=",
     Format.PNG: rb"\x89PNG",
     Format.JPEG: rb"\xff\xd8\xff",
     Format.TIFF: rb"II[*+]\0|MM\0[*+]",
@@ -33,13 +43,9 @@ _SIGNATURES = {
     Format.GZIP: rb"\x1f\x8b\x08",
     Format.ZIP: rb"PK(?:\x03\x04|\x05\x06)",
 }
+_SIGNATURES = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _PATTERNS.items()}
 
 
-def recognise(head: bytes) -> Format:
-    """Name the format of a file that starts with `head`."""
-    if not head:
-        raise BadInputError("the file is empty")
-    for kind, signature in _SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            return kind
-    raise SkippedError("not a DICOM, NIfTI, PNG, JPEG, TIFF, BMP or WebP file")
+def recognise(head: bytes) -> Format | None:
+    """The format of a file that starts with `head`."""
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(head)), None)

@@ -1,13 +1,22 @@
 """Keeping what libraries say about a file, which may quote patient data, away from the user."""
 
 import logging
+import struct
 import threading
+import traceback
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
+import msgspec
+
 from covidnets.errors import BadInputError, RefusedError
+
+_PARSERS = ("PIL", "imagecodecs", "nibabel", "nrrd", "pydicom", "tifffile", "zipfile")
+# Readers written in C leave no frame in a traceback, but have exceptions of their own.
+_DATA_ERRORS = (OSError, EOFError, zlib.error, struct.error, msgspec.DecodeError)
 
 
 class _Silence:
@@ -17,7 +26,8 @@ class _Silence:
         self._lock = threading.Lock()
         self._readers = 0
         self._undo = ExitStack()
-        self._sink = logging.NullHandler()
+        self._loggers = [logging.getLogger(name) for name in _PARSERS]
+        self._sink: list[logging.Handler] = [logging.NullHandler()]
 
     def __enter__(self) -> None:
         with self._lock:
@@ -25,17 +35,17 @@ class _Silence:
             if self._readers > 1:
                 return
             self._undo.enter_context(warnings.catch_warnings(action="ignore"))
-            for logger in map(logging.getLogger, ("PIL", "pydicom")):
-                self._undo.callback(setattr, logger, "propagate", logger.propagate)
-                self._undo.callback(logger.removeHandler, self._sink)
-                logger.propagate = False
-                logger.addHandler(self._sink)
+            self._before = [(each, each.propagate, each.handlers) for each in self._loggers]
+            for logger in self._loggers:
+                logger.propagate, logger.handlers = False, self._sink
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._readers -= 1
             if not self._readers:
                 self._undo.close()
+                for logger, propagate, handlers in self._before:
+                    logger.propagate, logger.handlers = propagate, handlers
 
 
 _SILENCE = _Silence()
@@ -47,16 +57,32 @@ def damaged(what: str) -> BadInputError:
 
 @contextmanager
 def guarded(what: str) -> Iterator[None]:
-    """Run a parser quietly, and turn however it fails into a refusal of this one input."""
+    """Run parsers quietly, and turn their failures into a refusal. Our own faults pass through."""
     try:
         with _SILENCE:
             yield
     except RefusedError as refusal:
         raise refusal from None
-    except ImportError:
-        raise  # A broken installation is not the file's fault.
-    except Exception:
-        raise damaged(what) from None
+    except Exception as error:
+        is_parser = isinstance(error, _DATA_ERRORS) or any(
+            frame.f_globals.get("__name__", "").partition(".")[0] in _PARSERS
+            or frame.f_code.co_filename.startswith("imagecodecs")  # Cython names no module.
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        if is_parser and not isinstance(error, ImportError):
+            raise damaged(what) from None
+        raise
+
+
+def as_refusal(error: Exception) -> RefusedError:
+    """A refusal without a traceback, which holds on to pixels. A fault costs one input only."""
+    if isinstance(error, RefusedError):
+        return type(error)(*error.args)
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    where = f"{frame.f_globals.get('__name__')}, line {line}"
+    return BadInputError(
+        f"a fault in covidnets, not in the file: {type(error).__name__} in {where}"
+    )
 
 
 class Metered:
@@ -77,11 +103,3 @@ class Metered:
     def check(self) -> None:
         if self._bytes_left < 0 or self._reads_left < 0:
             raise BadInputError(self._reason)
-
-
-def read_exactly(stream: IO[bytes], offset: int, size: int) -> bytes:
-    stream.seek(offset)
-    data = stream.read(size)
-    if len(data) != size:
-        raise BadInputError("the file is truncated")
-    return data

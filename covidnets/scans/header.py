@@ -62,6 +62,7 @@ class Header:
     modality: str = ""
     image_type: str = ""  # values with backslashes between them
     kernel: str = ""
+    geometry: str = ""  # the size, spacing and placing of the pixels, which one pass keeps
 
     # Step-and-shoot scanners change these two along one pass. Only with repeated positions do
     # they mean another pass.

@@ -15,6 +15,7 @@ MAX_VOLUME_BYTES = 8 * GIB
 # A DICOM header costs time by the element, whatever its size.
 MAX_HEADER_BYTES = 16 * MIB
 MAX_HEADER_READS = 60_000
+MAX_TEXT_HEADER_BYTES = 1 * MIB
 
 MAX_ARCHIVE_FILES = 50_000
 MAX_ARCHIVE_INDEX_BYTES = 8 * MIB
@@ -45,8 +46,3 @@ def check_frames(count: int) -> None:
 def check_volume_bytes(size: int) -> None:
     if size > MAX_VOLUME_BYTES:
         raise BadInputError(f"larger than the limit of {MAX_VOLUME_BYTES // GIB} GiB for one file")
-
-
-def check_single(count: int) -> None:
-    if count > 1:
-        raise BadInputError("the file holds several slices: split it first, as the client does")

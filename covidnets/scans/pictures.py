@@ -1,103 +1,118 @@
-"""Reading PNG, JPEG, TIFF, BMP and WebP pictures."""
+"""PNG, JPEG, BMP and WebP pictures."""
 
 import io
-from importlib import import_module
+import struct
+from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from covidnets.errors import BadInputError
-from covidnets.imaging.canvas import Grey
 from covidnets.scans import limits
+from covidnets.scans.codestreams import JpegHeader, decode_whole_jpeg, segments, without_metadata
 from covidnets.scans.formats import Format
-from covidnets.scans.slices import Slice, Values, is_eight_bit, is_hounsfield, lung_window
+from covidnets.scans.frames import Frame
+from covidnets.scans.guard import damaged
+from covidnets.scans.slices import Values
+from covidnets.scans.values import Levels, Scale, as_grey, find_scale, window_white
 
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
+ORIENTATION = 0x0112
 _MIN_CHROMA = 24
-
-_AMBIGUOUS = (
-    "the picture's values are ambiguous: deeper than 8 bits, yet neither full-range grey nor "
-    "signed Hounsfield units; use the DICOM file, or save an 8-bit lung window"
-)
+_MAX_CHUNKS = 100_000
+_ANIMATION = "the picture is an animation: save each slice as a file of its own"
 
 
-def read_picture(data: bytes, kind: Format) -> Slice:
-    if kind is Format.TIFF:
-        from covidnets.scans.tiff import open_tiff
+def for_server(data: bytes, kind: Format) -> bytes:
+    """Only the pixels. Upright PNG and JPEG files, by far the commonest, stay compressed."""
+    if kind in (Format.PNG, Format.JPEG):
+        bare, orientation = _bare(data, kind)
+        if orientation == 1:
+            return bare
+    return decode_picture(data, kind).encode()
 
-        tiff, pages = open_tiff(io.BytesIO(data))
-        limits.check_single(len(pages))
-        return _to_slice(tiff)
-    picture = _open(data, kind)
-    if kind is Format.JPEG:
-        # Each scan of a progressive file is one more pass over all pixels.
-        if "progressive" in picture.info and data.count(b"\xff\xda") > limits.MAX_JPEG_SCANS:
-            raise BadInputError(f"more than the limit of {limits.MAX_JPEG_SCANS} JPEG scans")
-    elif getattr(picture, "is_animated", False):
-        raise BadInputError("the picture is an animation: save each slice as a file of its own")
+
+def decode_picture(data: bytes, kind: Format) -> Frame:
+    if kind in (Format.BMP, Format.WEBP):
+        # Image.open would import all of Pillow's plugins to find WebP, and apply its own limits.
+        picture = (BmpImageFile if kind is Format.BMP else WebPImageFile)(io.BytesIO(data))
+        limits.check_pixels(picture.height, picture.width)
+        if getattr(picture, "is_animated", False):
+            raise BadInputError(_ANIMATION)
+        return as_frame(_array(picture), picture.getexif().get(ORIENTATION, 1))
+    bare, orientation = _bare(data, kind)
     if kind is Format.PNG:
-        picture.verify()  # Decoding alone does not look at the checksums.
-        picture = _open(data, kind)
-    return _to_slice(picture)
+        import imagecodecs  # Pillow would fill in the rows that a stream lacks.
+
+        return as_frame(imagecodecs.png_decode(bare), orientation)
+    values = decode_whole_jpeg(
+        bare, JpegHeader.of(bare), lambda stream: _array(JpegImageFile(io.BytesIO(stream)))
+    )
+    return as_frame(values, orientation)
 
 
-def _load_upright(picture: Image.Image) -> Image.Image:
-    """Decode a picture, with zero as black and its EXIF rotation applied."""
-    # Pillow inverts only TIFF pages of up to 8 bits itself.
-    photometric = getattr(picture, "tag_v2", {}).get(_PHOTOMETRIC)
-    inverted = picture.mode.startswith("I;16") and photometric == _WHITE_IS_ZERO
-    ImageOps.exif_transpose(picture, in_place=True)
-    return Image.fromarray(~np.asarray(picture)) if inverted else picture
+def as_frame(values: Values, orientation: object) -> Frame:
+    """From rows of grey or RGB values, with or without alpha, and their EXIF orientation."""
+    if values.ndim == 3 and values.shape[2] < 3:
+        values = values[..., 0]
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    values = values[:: -1 if orientation in (3, 4, 7, 8) else 1]
+    values = values[:, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if values.dtype != np.uint8:
+        plain = values if values.ndim == 2 else values[..., 1]
+        white = window_white([plain])
+        if white is None and (scale := find_scale([plain], Scale())):
+            return Frame.of(scale.window(plain))
+        if white is None:
+            raise Levels.of(Scale().sample([plain])).refusal("Hounsfield units or a lung window")
+        values = as_grey(values, white)
+    if values.ndim == 2:
+        return Frame.of(values)
+    picture = Image.fromarray(values[..., :4])
+    sample = np.asarray(picture.resize((48, 48), Image.Resampling.NEAREST), np.int16)
+    chroma = np.abs(sample[..., [0, 2]] - sample[..., [1]]).max(axis=2)
+    return Frame.of(np.asarray(picture.convert("L")), colour=float(np.mean(chroma > _MIN_CHROMA)))
 
 
-def _open(data: bytes, kind: Format) -> Image.Image:
-    # Image.open would import all of Pillow's plugins to find WebP, and apply limits of its own.
-    import_module(f"PIL.{kind.value if kind is Format.WEBP else kind.name.title()}ImagePlugin")
-    factory, _ = Image.OPEN[kind.name]
-    picture = factory(io.BytesIO(data), "")
-    limits.check_pixels(picture.height, picture.width)
-    return picture
+def _array(picture: Image.Image) -> Values:
+    return np.asarray(picture if picture.mode in ("L", "RGB") else picture.convert("RGB"))
 
 
-def _to_slice(picture: Image.Image) -> Slice:
-    # Of 16-bit colour, Pillow keeps the upper 8 bits.
-    was_deep = any(";16" in str(tile.args) for tile in getattr(picture, "tile", ()))
-    was_deep &= picture.format != "BMP"
-    picture = _load_upright(picture)
-    if picture.mode.startswith(("I", "F")):
-        return Slice(_deep_to_grey(np.asarray(picture)))
-    grey = np.asarray(picture.convert("L"))
-    if was_deep and not _fills_range(grey, 255):
-        raise BadInputError(_AMBIGUOUS)
-    return Slice(grey, colour=_colour_share(picture))
-
-
-def _deep_to_grey(values: Values) -> Grey:
-    if is_hounsfield(values):
-        return lung_window(values)
-    if is_eight_bit(values):
-        white = 1 if values.dtype.kind == "f" and values.max() <= 1 else 255
-    elif values.min() < 0 or values.max() > 65535:
-        raise BadInputError(_AMBIGUOUS)
-    elif not (values % 256).any():
-        white = 255 * 256
-    elif not (values % 257).any() or _fills_range(values, 65535):
-        white = 65535
+def _bare(data: bytes, kind: Format) -> tuple[bytes, object]:
+    """A PNG or JPEG file without its metadata, and the orientation which that stated."""
+    if kind is Format.PNG:
+        chunks = list(_png_chunks(data))
+        if any(name == b"acTL" for name, _ in chunks):
+            raise BadInputError(_ANIMATION)
+        kept = (chunk for name, chunk in chunks if name in (b"IHDR", b"PLTE", b"IDAT", b"IEND"))
+        bare = b"".join([data[:8], *kept])
+        columns, rows = struct.unpack_from(">II", bare, 16)
+        exifs = [bytes(chunk[8:-4]) for name, chunk in chunks if name == b"eXIf"]
     else:
-        raise BadInputError(_AMBIGUOUS)
-    grey: Grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    return grey
+        bare = without_metadata(data)
+        *_, rows, columns, _ = JpegHeader.of(bare)
+        # Each scan of a progressive file is one more pass over all pixels.
+        if bare.count(b"\xff\xda") > limits.MAX_JPEG_SCANS:
+            raise BadInputError(f"more than the limit of {limits.MAX_JPEG_SCANS} JPEG scans")
+        exifs = [
+            data[at + 4 : end] for _, at, end in segments(data) if data.startswith(b"Exif", at + 4)
+        ]
+    limits.check_pixels(rows, columns)
+    if not exifs:
+        return bare, 1
+    exif = Image.Exif()
+    exif.load(exifs[0])
+    return bare, exif.get(ORIENTATION, 1)
 
 
-def _fills_range(values: Values, white: int) -> bool:
-    """Windowed pictures run from dark to bright. Hounsfield units plus an offset never do."""
-    dark, bright = np.percentile(values[::4, ::4], (2, 98))
-    return bool(bright - dark > white / 4 and bright > 0.6 * white)
-
-
-def _colour_share(picture: Image.Image) -> float:
-    if picture.mode in ("1", "L", "LA"):
-        return 0.0
-    sample = picture.resize((48, 48), Image.Resampling.NEAREST).convert("RGB")
-    red, green, blue = np.asarray(sample, np.int16).transpose(2, 0, 1)
-    return float(np.mean(np.maximum(abs(red - green), abs(blue - green)) > _MIN_CHROMA))
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    at = 8
+    for _ in range(_MAX_CHUNKS):
+        length, name = struct.unpack_from(">I4s", data, at)
+        yield name, memoryview(data)[at : (at := at + length + 12)]
+        if name == b"IEND":
+            return
+    raise damaged("PNG file")

@@ -1,19 +1,19 @@
-"""One slice as a radiologist's viewer shows it, and the way there from a scanner's values."""
+"""One slice as a radiologist's viewer shows it, and the way there from a scanner's pixels."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 from PIL import Image
 
 from covidnets.errors import BadInputError, SkippedError
-from covidnets.imaging.canvas import Grey
 from covidnets.scans.limits import check_pixels
 
 Values = NDArray[Any]
-Vector = NDArray[np.float64]
+Vector = tuple[float, float, float]
 
 # The usual window of the training screenshots, level -600 and width 1600, gives 51 grey levels to
 # 320 units: air is 64, fat 207 and muscle 230.
@@ -25,49 +25,58 @@ _USUAL_INTERCEPTS = (0, -1000, -1024, -2048, -8192)
 
 _MIN_AXIAL_COSINE = np.cos(np.radians(35))
 _MAX_PIXEL_ASPECT = 10
+_MAX_MM = 1e6
 
 
 @dataclass(frozen=True)
 class Slice:
     """A whole slice: lung window, front of the patient on top, their left on the right."""
 
-    grey: Grey
-    series: str | None = None
+    grey: NDArray[np.uint8]
+    series: str | None = None  # only from a whole DICOM file: a source's bytes name nothing
     position: float | None = None  # mm, growing towards the head
     colour: float = 0.0  # the share of pixels that were coloured before they turned grey
     study: str | None = None
     thickness: float | None = None  # mm
     spacing: float | None = None  # mm from one pixel of `grey` to the next
+    sided: bool = False  # whether the file states which side is the patient's left
 
 
-@dataclass(frozen=True)
-class Plane:
+class Plane(Struct, omit_defaults=True):
     """Where pixels lie in the patient, in mm towards their left, back and head."""
 
-    across: Vector  # from one column to the next
-    down: Vector  # from one row to the next
-    origin: Vector | None = None  # the first pixel
+    across: Vector = (1, 0, 0)  # from one column to the next
+    down: Vector = (0, 1, 0)  # from one row to the next
+    position: float | None = None
+    thickness: float | None = None
+    to_scale: bool = False  # whether the steps are millimetres, or only proportions
+    sided: bool = False
 
     def __post_init__(self) -> None:
-        (x, y, z), (u, v, w) = self.across.tolist(), self.down.tolist()
+        (x, y, z), (u, v, w) = self.across, self.down
         normal = [abs(y * w - z * v), abs(z * u - x * w), abs(x * v - y * u)]
-        if not 0 < math.hypot(*normal) < math.inf:
+        if not 0 < math.hypot(*normal) < _MAX_MM:
             raise BadInputError("the slice's orientation or pixel spacing is invalid")
         if normal[2] < _MIN_AXIAL_COSINE * math.hypot(*normal):
             names = ("a sagittal", "a coronal", "an oblique")
             raise SkippedError(f"{names[normal.index(max(normal))]} reformat, not an axial slice")
+        if self.position is not None and not abs(self.position) < _MAX_MM:
+            self.position = None
+        if self.thickness is not None and not 0 < self.thickness < _MAX_MM:
+            self.thickness = None
 
-    def show(self, stored: Grey, series: str | None = None, study: str | None = None) -> Slice:
-        return Slice(self._upright(stored), series, self._position(*stored.shape), study=study)
+    def show(self, stored: NDArray[np.uint8], colour: float = 0.0) -> Slice:
+        spacing = min(math.hypot(*self.across), math.hypot(*self.down))
+        return Slice(
+            self.upright(stored),
+            position=self.position,
+            colour=colour,
+            thickness=self.thickness,
+            spacing=spacing if self.to_scale else None,
+            sided=self.sided,
+        )
 
-    def _position(self, rows: int, columns: int) -> float | None:
-        if self.origin is None:
-            return None
-        # Unlike a corner, the centre of a tilted slice stays put when the slice is stored flipped.
-        centre = self.origin[2] + (self.down[2] * (rows - 1) + self.across[2] * (columns - 1)) / 2
-        return float(centre) if math.isfinite(centre) else None
-
-    def _upright(self, grey: Grey) -> Grey:
+    def upright(self, grey: NDArray[np.uint8]) -> NDArray[np.uint8]:
         across, down = self.across, self.down
         if abs(across[0] * down[1]) < abs(across[1] * down[0]):
             grey, across, down = grey.T, down, across
@@ -75,7 +84,7 @@ class Plane:
             grey[:: 1 if down[1] > 0 else -1, :: 1 if across[0] > 0 else -1]
         )
         aspect = math.hypot(*down) / math.hypot(*across)
-        if max(aspect, 1 / aspect) > _MAX_PIXEL_ASPECT:
+        if not 1 / _MAX_PIXEL_ASPECT <= aspect <= _MAX_PIXEL_ASPECT:
             raise BadInputError(f"pixels are over {_MAX_PIXEL_ASPECT} times as long as wide")
         height, width = round(len(grey) * max(aspect, 1)), round(grey.shape[1] / min(aspect, 1))
         if (height, width) == grey.shape:
@@ -84,7 +93,12 @@ class Plane:
         return np.asarray(Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC))
 
 
-def lung_window(values: Values, slope: float = 1, intercept: float = 0) -> Grey:
+def centre_height(first: float, across: Vector, down: Vector, shape: tuple[int, int]) -> float:
+    """Unlike its first pixel, the centre of a tilted slice stays put when it is stored flipped."""
+    return first + (down[2] * (shape[0] - 1) + across[2] * (shape[1] - 1)) / 2
+
+
+def lung_window(values: Values, slope: float = 1, intercept: float = 0) -> NDArray[np.uint8]:
     """Grey levels for the Hounsfield units `values * slope + intercept`."""
     steps: Values
     low, high = _LOWEST - intercept, _WHITE - intercept
@@ -102,19 +116,6 @@ def lung_window(values: Values, slope: float = 1, intercept: float = 0) -> Grey:
     steps += remainder
     steps = steps.astype(np.uint16, copy=False)
     steps //= _UNITS
-    grey: Grey = steps.astype(np.uint8)
+    grey: NDArray[np.uint8] = steps.astype(np.uint8)
     grey += darkest
     return grey
-
-
-def is_hounsfield(values: Values) -> bool:
-    """Whether values of unknown scale show air and soft tissue where CT has them."""
-    sample = values[::4, ::4]
-    air = np.mean(sample < -500)
-    tissue = np.mean(np.abs(sample.astype(np.float32)) < 200)
-    return bool(air > 0.01 and tissue > 0.01 and np.mean(sample > 500) < 0.25)
-
-
-def is_eight_bit(values: Values) -> bool:
-    """Whether a wider type merely holds the grey levels of an ordinary picture."""
-    return bool(values.min() >= 0 and values.max() <= 255)

@@ -5,17 +5,23 @@ import re
 import stat
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, NoReturn, cast
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.scans import limits
-from covidnets.scans.containers import File, Shelf, open_seekable
 from covidnets.scans.guard import Metered
+from covidnets.scans.streams import DiskFile, File, OpenFiles, open_seekable, unreadable
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information")
+# What systems and tools keep for themselves. Other hidden names may well be scans: ".625 mm chest".
+_CLUTTER = re.compile(
+    r"__macosx|thumbs\.db|desktop\.ini|\$recycle\.bin|system volume information|\._.*|\..*\.partial"
+    r"|\.(ds_store|git|hg|svn|dvc|datalad|venv|cache|trash.*|spotlight.*|fseventsd|temporaryitems|appledouble"
+    r"|snapshots?|zfs|thumbnails|ipynb_checkpoints|\w+_cache|covidnets.*)",
+    re.IGNORECASE,
+)
 _ENCRYPTED = 1
 
 
@@ -36,14 +42,14 @@ def walk(paths: Sequence[Path]) -> Iterator[File]:
             seen.add(real)
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):
-                children = (child for child in path.iterdir() if not _is_clutter(child.name))
+                children = (child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name))
                 pending += sorted(children, key=lambda child: _natural(child.name), reverse=True)
                 continue
         except OSError as error:
-            yield _unreachable(path, _unreadable(error))
+            yield _unreachable(path, unreadable(error))
             continue
         if stat.S_ISREG(status.st_mode):
-            yield File(str(path), str(path.parent), status.st_size, partial(_open_on_disk, real))
+            yield _on_disk(path, status)
         else:
             yield _unreachable(path, SkippedError("a pipe, socket or device, not a file"))
 
@@ -66,10 +72,10 @@ class Allowance:
         self._bytes -= size
 
 
-def list_archive(archive: File, shelf: Shelf, allowance: Allowance) -> list[File]:
+def list_archive(archive: File, files: OpenFiles, allowance: Allowance) -> list[File]:
     if archive.depth >= limits.MAX_ARCHIVE_DEPTH:
         raise BadInputError(f"archives are nested past the limit of {limits.MAX_ARCHIVE_DEPTH}")
-    members = [member for member in shelf.keep(archive, _open_zip).infolist() if member.filename]
+    members = [member for member in files.keep(archive, _open_zip).infolist() if member.filename]
     members = [member for member in members if not member.is_dir()]
     allowance.spend(members)
     # Old Windows tools separate folders with backslashes.
@@ -77,18 +83,24 @@ def list_archive(archive: File, shelf: Shelf, allowance: Allowance) -> list[File
         (PurePosixPath(each.filename.replace("\\", "/").lstrip("/")), each) for each in members
     ]
     named.sort(key=lambda pair: [_natural(part) for part in pair[0].parts])
-    return [
-        File(
+    found: dict[PurePosixPath, File] = {}
+
+    def as_file(name: PurePosixPath, member: zipfile.ZipInfo) -> File:
+        found[name] = File(
             f"{archive.path}/{name}",
-            f"{archive.path}/{name}".rpartition("/")[0],
             member.file_size,
             partial(_open_member, archive, member),
+            lambda other: found.get(name.parent / other),
+            archive.disk,
             archive.depth + 1,
             packed=True,
         )
-        for name, member in named
-        if not any(map(_is_clutter, name.parts))
-    ]
+        return found[name]
+
+    listed = [as_file(*pair) for pair in named if not any(map(_CLUTTER.fullmatch, pair[0].parts))]
+    if not listed:
+        raise SkippedError("an empty archive")
+    return listed
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
@@ -97,31 +109,33 @@ def _natural(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _is_clutter(name: str) -> bool:
-    return (name.startswith(".") and name != "..") or name.lower() in _CLUTTER
+def _on_disk(path: Path, status: os.stat_result) -> File:
+    disk = DiskFile(str(path), status)
+    return File(disk.path, status.st_size, disk.open, partial(_beside, disk.path), disk)
 
 
-def _unreadable(error: OSError) -> BadInputError:
-    return BadInputError(f"cannot be read: {(error.strerror or 'unknown cause').lower()}")
+def _beside(path: str, name: str) -> File | None:
+    """A header may name any path, and a link may lead anywhere: neither may leave its folder."""
+    folder = Path(path).parent
+    with suppress(OSError, ValueError):
+        status = (folder / name).stat()
+        if stat.S_ISREG(status.st_mode) and (folder / name).resolve().is_relative_to(
+            folder.resolve()
+        ):
+            return _on_disk(folder / name, status)
+    return None
 
 
 def _unreachable(path: Path, refusal: RefusedError) -> File:
-    def refuse(_: Shelf) -> NoReturn:
+    def refuse(_: OpenFiles) -> NoReturn:
         raise refusal
 
-    return File(str(path), str(path.parent), 0, refuse)
-
-
-def _open_on_disk(path: str, _: Shelf) -> IO[bytes]:
-    try:
-        return Path(path).open("rb")
-    except OSError as error:
-        raise _unreadable(error) from None
+    return File(str(path), 0, refuse)
 
 
 @contextmanager
-def _open_zip(archive: File, shelf: Shelf) -> Iterator[zipfile.ZipFile]:
-    with open_seekable(archive, shelf) as stream:
+def _open_zip(archive: File, files: OpenFiles) -> Iterator[zipfile.ZipFile]:
+    with open_seekable(archive, files) as stream:
         # zipfile reads the whole index at once, however large the archive says it is.
         reason = "the archive lists more files than the limit allows"
         metered = Metered(stream, limits.MAX_ARCHIVE_INDEX_BYTES, 100, reason)
@@ -130,10 +144,10 @@ def _open_zip(archive: File, shelf: Shelf) -> Iterator[zipfile.ZipFile]:
             yield opened
 
 
-def _open_member(archive: File, member: zipfile.ZipInfo, shelf: Shelf) -> IO[bytes]:
+def _open_member(archive: File, member: zipfile.ZipInfo, files: OpenFiles) -> IO[bytes]:
     if member.flag_bits & _ENCRYPTED:
         raise BadInputError("the archive is encrypted: unpack it first")
     # zipfile cannot bound how much bzip2 or LZMA data it unpacks in one step.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise BadInputError("the archive's compression is not deflate: unpack it first")
-    return shelf.keep(archive, _open_zip).open(member)
+    return files.keep(archive, _open_zip).open(member)

@@ -191,7 +191,7 @@ def test_skipped(options, reason):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"RescaleIntercept": None}, "ambiguous"),
+        ({"RescaleIntercept": None, "stored": UNSIGNED + 500}, "ambiguous"),
         ({"RescaleSlope": 0}, "RescaleSlope"),
         ({"PhotometricInterpretation": "MONOCHROME1", "stored": 9000 - UNSIGNED}, "ambiguous"),
         ({"ImageOrientationPatient": [0] * 6}, "orientation"),

@@ -143,7 +143,7 @@ CASES = {
     "frames.nii": (lambda: nifti(8, 8, limits.MAX_FRAMES + 1), "slices in one file"),
     "frames.tif": (lambda: tiff(limits.MAX_FRAMES + 1), "slices in one file"),
     "volume.nii": (lambda: nifti(4096, 4096, 1000), "8 GiB"),
-    "tags.tif": (lambda: tiff(1, values=2**30), "limit on its size"),
+    "tags.tif": (lambda: tiff(1, values=2**30), "damaged"),
     "items.dcm": (lambda: dicom_with(SEQUENCE + EMPTY_ITEM * 10**6), "limit on its size"),
     "value.dcm": (lambda: dicom_with(SEQUENCE + OPEN_ITEM + HUGE_VALUE), "limit on its size"),
     "nesting.dcm": (lambda: dicom_with((SEQUENCE + OPEN_ITEM) * 5000), "damaged"),

@@ -46,7 +46,7 @@ def test_big_endian_scaled_values_with_a_quaternion_in_metres():
         (HU.T, None, BadInputError, "orientation"),
         (np.dstack([HU, HU]), AFFINE, BadInputError, "split it first"),
         (HU[:, None, :], AFFINE, SkippedError, "coronal"),
-        (HU + 1024, AFFINE, SkippedError, "neither Hounsfield"),
+        (HU.T + 1500, AFFINE, BadInputError, r"air seems to lie at \d{3} "),
         ((HU > 0).astype(np.uint8), AFFINE, SkippedError, "neither Hounsfield"),
         (np.zeros((8, 8, 1, 3), np.int16), AFFINE, SkippedError, "time series"),
         (HU.astype(np.complex64), AFFINE, SkippedError, "complex"),

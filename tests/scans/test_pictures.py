@@ -64,10 +64,11 @@ def test_deep_tiff_in_which_zero_is_white():
 
 
 @pytest.mark.parametrize("offset", [1024, 2048, 32768])
-def test_hounsfield_units_with_an_offset_are_ambiguous(offset):
+def test_hounsfield_units_with_a_usual_offset(offset):
     values = (small_chest().astype(int) + offset).astype(np.uint16)
+    np.testing.assert_array_equal(read_slice(picture_bytes(values)).grey, GREY)
     with pytest.raises(BadInputError, match="ambiguous"):
-        read_slice(picture_bytes(values))
+        read_slice(picture_bytes(values + 500))
 
 
 def test_colour_is_noticed_before_it_is_lost():

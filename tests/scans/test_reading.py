@@ -131,13 +131,17 @@ def test_threads_leave_warnings_and_loggers_as_they_were():
     assert logging.getLogger("pydicom").propagate
 
 
-def test_a_picture_imports_no_heavy_library(tmp_path):
+def test_a_picture_imports_only_its_decoder_and_only_on_the_server(tmp_path):
     (tmp_path / "x.png").write_bytes(samples()["x.png"])
     script = """
 import pathlib, sys
 from covidnets.scans.sources import find_sources
 from covidnets.scans.reading import read_slice
-read_slice(next(find_sources([pathlib.Path(sys.argv[1])])).read())
-print(sorted({"pydicom", "nibabel", "imagecodecs", "cv2", "torch", "scipy"} & set(sys.modules)))
+heavy = {"pydicom", "nibabel", "tifffile", "nrrd", "imagecodecs", "cv2", "torch", "scipy"}
+data = next(find_sources([pathlib.Path(sys.argv[1])])).read()
+print(*heavy & set(sys.modules), "|", end=" ")
+read_slice(data)
+print(*heavy & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[]\n"
+    imported = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    assert imported == "| imagecodecs\n"

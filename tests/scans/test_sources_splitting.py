@@ -1,18 +1,16 @@
 import gc
 import gzip
-import io
 import itertools
 import tempfile
 
 import imagecodecs
 import numpy as np
 import psutil
-import pydicom
 import pytest
 from pydicom import uid
 
 from covidnets.errors import BadInputError, SkippedError
-from covidnets.scans import containers, split_nifti
+from covidnets.scans import streams, volumes
 from covidnets.scans.reading import read_slice
 from covidnets.scans.slices import lung_window
 from covidnets.scans.sources import find_sources, sources_in
@@ -43,17 +41,19 @@ def check_volume(name, data):
 
 @pytest.mark.parametrize("syntax", scans.LOSSLESS_SYNTAXES.values(), ids=scans.LOSSLESS_SYNTAXES)
 @pytest.mark.parametrize("undefined_lengths", [False, True])
-def test_frames_become_dicom_files_that_keep_their_identity(syntax, undefined_lengths):
+def test_frames_keep_their_identity_on_the_client(syntax, undefined_lengths):
     dataset = scans.enhanced_dataset(SLICES, syntax=syntax)
     for element in dataset.iterall():
         if element.VR == "SQ":
             element.is_undefined_length = undefined_lengths
             for item in element:
                 item.is_undefined_length_sequence_item = undefined_lengths
-    frame = pydicom.dcmread(io.BytesIO(check_volume("x", scans.dicom_bytes(dataset))[1]))
-    for keyword in ("PatientName", "StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
-        assert frame[keyword].value == dataset[keyword].value
-    assert frame.NumberOfFrames == len(frame.PerFrameFunctionalGroupsSequence) == 1
+    data = scans.dicom_bytes(dataset)
+    check_volume("x", data)
+    for source, position in zip(sources_in("x", data), (0, 2, 4), strict=True):
+        header = source.header
+        assert (header.patient_name, header.sop_uid) == (scans.PATIENT_NAME, dataset.SOPInstanceUID)
+        assert (header.series_uid, header.position) == (dataset.SeriesInstanceUID, position)
 
 
 @pytest.mark.parametrize("syntax", [uid.JPEGLosslessSV1, uid.JPEG2000Lossless])
@@ -76,7 +76,7 @@ def test_another_modality_is_skipped_once():
 
 @pytest.mark.parametrize("axes", AXES)
 def test_every_nifti_axis_order(axes, monkeypatch):
-    monkeypatch.setattr(split_nifti, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(volumes, "_BLOCK_BYTES", 10_000)
     check_volume("x.nii.gz", gzip.compress(scans.nifti_image(SLICES, axes=axes).to_bytes(), 1))
 
 
@@ -140,7 +140,7 @@ def nested_volumes():
 def test_volumes_in_nested_archives_leave_no_file_behind_or_open(tmp_path, monkeypatch):
     (tmp_path / "x.zip").write_bytes(nested_volumes())
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(containers, "_SPOOL_IN_MEMORY", 1)
+    monkeypatch.setattr(streams, "_SPOOL_IN_MEMORY", 1)
     gc.collect()
     descriptors = psutil.Process().num_fds()
     sources = []
@@ -159,6 +159,6 @@ def test_volumes_in_nested_archives_leave_no_file_behind_or_open(tmp_path, monke
 
 def test_a_missing_temporary_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    monkeypatch.setattr(containers, "_SPOOL_IN_MEMORY", 1)
+    monkeypatch.setattr(streams, "_SPOOL_IN_MEMORY", 1)
     with pytest.raises(BadInputError, match="TMPDIR"):
         next(sources_in("x.zip", nested_volumes())).read()
