@@ -12,7 +12,7 @@ from covidnets.scans.slices import Values
 
 _LUNG, _TISSUE, _BONE = 140, 160, 250  # grey levels
 # An upright chest scores about 0.8 for its lungs and 0.4 for its spine.
-_CLEAR_LUNGS, _CLEAR_SPINE = 0.3, 0.12
+_CLEAR_LUNGS, _CLEAR_SPINE = 0.3, 0.15
 _MIN_SLICES = 3
 
 

@@ -24,7 +24,7 @@ _TYPES = {
 
 
 class _Fields(dict[str, str]):
-    def numbers(self, default: object, *synonyms: str) -> Values:
+    def numbers(self, default: float | Values, *synonyms: str) -> Values:
         text = next((self[name] for name in synonyms if name in self), None)
         try:
             words = default if text is None else text.replace(",", ".").split()

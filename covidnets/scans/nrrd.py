@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable
 from typing import IO, Any
 
-import nrrd
+import nrrd  # type: ignore[import-untyped]
 import numpy as np
 
 from covidnets.errors import BadInputError, SkippedError
@@ -35,7 +35,7 @@ def split_nrrd(file: File, files: OpenFiles) -> list[Part]:
         raise SkippedError(NOT_A_VOLUME)
     if not {"sizes", "type", "encoding"} <= set(fields):
         raise damaged("NRRD header")
-    signs, steps = _SPACES.get(fields.get("space", "").lower()), fields.get("spacedirections")
+    signs, steps = _SPACES.get(fields.get("space", "").lower()), fields.get("spacedirections", ())
     origin = fields.get("spaceorigin", np.zeros(3))
     if not signs or np.shape(steps) != (3, 3) or np.shape(origin) != (3,):
         raise BadInputError(NO_ORIENTATION)

@@ -78,6 +78,9 @@ def sources_of(inputs: "Input | Iterable[Input]") -> Iterator[Source]:
     )
     items: list[Any] = [*inputs] if isinstance(inputs, Iterable) and not is_one else [inputs]
     paths = [Path(item) for item in items if isinstance(item, str | os.PathLike)]
+    names = [item.name for item in items if isinstance(item, Volume) and item.name]
+    if len(set(names)) < len(names):
+        raise UsageError("two volumes have the same name, and would be taken for one")
     # Every item is looked at now, so that a wrong one is refused before any work is done.
     others = [
         _in_memory(item, index)

@@ -45,10 +45,10 @@ class Scale(Struct, frozen=True, omit_defaults=True):
             return words
         unused = min(self.unused_bits, 8 * words.itemsize - 1)
         if self.lowest is not None:
-            mask = (1 << min(8 * words.itemsize - unused, 32)) - 1
+            mask: int = (1 << min(8 * words.itemsize - unused, 32)) - 1
             return ((words.astype(np.int64) - self.lowest) & mask) + self.lowest
         if unused and words.dtype.kind == "u":
-            return words & words.dtype.type(np.iinfo(words.dtype).max >> unused)
+            return words & (np.iinfo(words.dtype).max >> unused)
         return (words << unused) >> unused if unused else words
 
     def window(self, words: Values) -> NDArray[np.uint8]:

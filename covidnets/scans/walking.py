@@ -27,24 +27,32 @@ _ENCRYPTED = 1
 
 def walk(paths: Sequence[Path]) -> Iterator[File]:
     """Every file at or below the paths, once. What cannot be reached fails when it is opened."""
-    seen: set[str] = set()
+    # Only folders and the files that were named or linked, so that it does not grow with slices.
+    seen: set[Path] = set()
     # The index of a DICOM export stands for the export.
-    pending = [
-        path.parent if path.name.upper() == "DICOMDIR" and os.path.isfile(path) else path  # noqa: PTH113
+    pending: list[tuple[Path, Path | None]] = [
+        (path.parent if path.name.upper() == "DICOMDIR" and os.path.isfile(path) else path, None)  # noqa: PTH113
         for path in reversed(paths)
     ]
     while pending:
-        path = pending.pop()
+        path, real_folder = pending.pop()
         try:
-            real = os.path.realpath(path)
-            if real in seen:
-                continue
-            seen.add(real)
             status = path.stat()
-            if stat.S_ISDIR(status.st_mode):
-                children = (child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name))
-                pending += sorted(children, key=lambda child: _natural(child.name), reverse=True)
-                continue
+            if real_folder and not stat.S_ISDIR(status.st_mode) and not path.is_symlink():
+                if real_folder / path.name in seen:
+                    continue
+            else:
+                real = path.resolve()
+                is_listed = real.parent in seen and not _CLUTTER.fullmatch(real.name)
+                if real in seen or (is_listed and not stat.S_ISDIR(status.st_mode)):
+                    continue
+                if stat.S_ISDIR(status.st_mode):
+                    names = (child.name for child in path.iterdir())
+                    names = (name for name in names if not _CLUTTER.fullmatch(name))
+                    pending += [(path / name, real) for name in sorted(names, key=_natural)[::-1]]
+                    seen.add(real)
+                    continue
+                seen.add(real)
         except OSError as error:
             yield _unreachable(path, unreadable(error))
             continue
