@@ -50,7 +50,7 @@ def find_anatomy(grey: Grey) -> Anatomy:
     fills_picture = max(edge_share(solid), edge_share(solid, 2)) > _FILLS_PICTURE
     body = _body_from_edge_to_edge(solid) if fills_picture else _body_in_air(solid)
 
-    hollows = opened(body & (1 - solid))
+    hollows = cv2.medianBlur(body & (1 - solid), 3)
     count, labels = cv2.connectedComponents(hollows, connectivity=4)
     shares = np.bincount(labels[hollows.view(bool)], minlength=count) / max(area(body), 1)
     keep = shares > _SPECK
@@ -92,14 +92,13 @@ def _scan_circle(height: int, width: int) -> Mask:
 
 def _body_from_edge_to_edge(solid: Mask) -> Mask:
     """All of a cropped picture but the air in its corners. Lungs may touch its edges."""
-    _, labels = cv2.connectedComponents(opened(1 - solid))
-    corners = labels[[0, 0, -1, -1], [0, -1, 0, -1]].tolist()
-    body = np.ones_like(solid)
-    for label in set(corners) - {0}:
-        part = labels == label
-        if part.mean() < _CORNER_AIR or corners.count(label) > 1:
-            body[part] = 0
-    return body
+    count, labels = cv2.connectedComponents(cv2.medianBlur(1 - solid, 3), connectivity=4)
+    sizes = np.bincount(labels.ravel(), minlength=count)
+    inner = np.bincount(labels[_scan_circle(*solid.shape).view(bool)], minlength=count)
+    corners = np.bincount(labels[[0, 0, -1, -1], [0, -1, 0, -1]], minlength=count)
+    is_air = (5 * inner < sizes) | (corners > (sizes > _CORNER_AIR * solid.size))
+    is_air[0] = False
+    return np.asarray((~is_air).view(np.uint8).take(labels))
 
 
 def _body_in_air(solid: Mask) -> Mask:

@@ -1,5 +1,7 @@
 """Measuring how much a crop looks like an axial chest CT slice in a lung window."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 
@@ -16,12 +18,13 @@ from covidnets.imaging.masks import (
     level,
     outlines,
 )
-from covidnets.imaging.screen import Measures
+from covidnets.imaging.screen import NO_LUNG, Measures
 
 _ROWS, _COLUMNS = 8, 16
 _Y, _X = np.meshgrid(*((np.arange(n) + 0.5) * 2 / n - 1 for n in (_ROWS, _COLUMNS)), indexing="ij")
 _CORNERS = np.abs(_X) ** 2.5 + np.abs(_Y) ** 2.5 > 1.1
 _MIDDLE = slice(6, 10)
+_SLIVER_SIGN = 1.2
 
 
 def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures:
@@ -29,7 +32,7 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     smooth = np.asarray(cv2.GaussianBlur(view, (5, 5), 1))
     darkest, brightest, *_ = cv2.minMaxLoc(smooth)
     if not area(anatomy.lungs):
-        return Measures(greyness=1 - colour, contrast=brightest - darkest)
+        return replace(NO_LUNG, greyness=1 - colour, contrast=brightest - darkest)
 
     size = view.shape[::-1]
     aerated = cv2.resize(anatomy.lungs[chest.region], size)
@@ -45,7 +48,9 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     rim = grow(lungs, 2) - lungs
 
     core = grow(lungs, -3)
-    core = core if area(core) > 30 else lungs
+    # A sliver of lung has no inside, and is itself a dark detail.
+    is_sliver = area(core) < max(30, 0.15 * area(lungs))
+    core = lungs if is_sliver else core
     background = _median(view)
     brighter = cv2.mean(cv2.subtract(view, background), core)[0]
     darker = cv2.mean(cv2.subtract(background, view), core)[0]
@@ -56,11 +61,13 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     counts = histogram(smooth, wall)
     low, high = counts.searchsorted((0.2 * counts[-1], 0.8 * counts[-1])).tolist()
     body = bounds(anatomy.body)
+    lung, ends = _lung_shares(anatomy.lungs[body.region], area(anatomy.body))
     pieces = sorted(map(cv2.contourArea, shapes))
     return Measures(
         greyness=1 - colour,
         contrast=min(brightest - darkest, step),
-        lung=_lung_share(anatomy.lungs[body.region], anatomy.body),
+        lung=lung,
+        placement=lung + 6 * ends,
         breadth=body.width / body.height,
         brightness=anatomy.tissue,
         highlights=1 - (brightest - anatomy.tissue) / step,
@@ -75,7 +82,7 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
         balance=min(sum(profile[:8]), sum(profile[8:])) / sum(profile),
         roundness=float(1 - grid[_CORNERS].mean()),
         vessels=brighter / step,
-        vessel_sign=(brighter + 0.05) / (darker + 0.05),
+        vessel_sign=_SLIVER_SIGN if is_sliver else (brighter + 0.05) / (darker + 0.05),
     )
 
 
@@ -86,7 +93,13 @@ def _median(view: Grey) -> Grey:
     return np.asarray(cv2.medianBlur(padded, 5), np.uint8)[:, :width]
 
 
-def _lung_share(lungs: Mask, body: Mask) -> float:
-    """Lung reaches the back, whereas gas in the bowel and the sinuses lies in front."""
-    middle, back = round(0.55 * len(lungs)), round(0.65 * len(lungs))
-    return (0.22 * area(lungs) + 0.39 * (area(lungs[middle:]) + area(lungs[back:]))) / area(body)
+def _lung_shares(lungs: Mask, body_area: int) -> tuple[float, float]:
+    """Of the body: all lung, and that where the lungs end.
+
+    Lung reaches the back, whereas gas in the bowel and the sinuses lies in front.
+    """
+    apex, middle, back = (round(depth * len(lungs)) for depth in (0.4, 0.55, 0.65))
+    side = lungs.shape[1] // 4
+    bases, apexes = area(lungs[back:]), area(lungs[apex:back, side : -side or None])
+    weighted = 0.22 * area(lungs) + 0.39 * (area(lungs[middle:]) + bases)
+    return weighted / body_area, (bases + apexes) / body_area

@@ -15,11 +15,11 @@ from covidnets.scans.slices import Slice
 
 # About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
 _WORKING_SIDE = 160
-_ABOVE_AIR = 0.55  # of the brightest grey level
+_ABOVE_AIR = 0.5  # of the brightest grey level
 
 # As in the training slices, relative to the width of both lungs.
 _MARGIN = 0.033
-_USUAL_HEIGHT = 0.68
+_USUAL_HEIGHT, _LEAST_HEIGHT = 0.68, 0.42
 # How far the narrower lung reaches from the midline, at least, relative to the wider one.
 _SYMMETRY = 0.85
 
@@ -108,6 +108,8 @@ def _chest(anatomy: Anatomy) -> Box:
     missing = max(0, _USUAL_HEIGHT * (right - left) - lungs.height)
     used = min(1, missing / max(above + below, 1))
     top, bottom = lungs.top - used * above, lungs.top + lungs.height + used * below
+    flatness = max(0, _LEAST_HEIGHT * (right - left) - (bottom - top))
+    top, bottom = top - flatness / 2, bottom + flatness / 2
 
     margin = _MARGIN * (right - left)
     row, column = max(0, round(top - margin)), max(0, round(left - margin))
@@ -116,6 +118,8 @@ def _chest(anatomy: Anatomy) -> Box:
     # Someone who has cropped a slice may have seen lung where we see none: leave their crop.
     picture = whole.height * whole.width
     is_all_body = area(anatomy.body) > 0.88 * picture
-    if height * width > picture * (0.45 if is_all_body else 0.72 if anatomy.fills_picture else 0.85):
+    if height * width > picture * (
+        0.45 if is_all_body else 0.72 if anatomy.fills_picture else 0.85
+    ):
         return whole
     return Box(row, column, height, width)

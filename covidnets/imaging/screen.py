@@ -6,93 +6,83 @@ in a few ways, while other pictures are unusual in many.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 
 from covidnets.errors import SkippedError
 
-
-@dataclass(frozen=True)
-class Measures:
-    """What the screen looks at. Higher is more like a chest, and zero where no lung was found."""
-
-    greyness: float = 0.0  # the share of pixels without colour
-    contrast: float = 0.0  # grey levels from lung to soft tissue
-    lung: float = 0.0  # aerated lung over the body's area, with the front counting less
-    breadth: float = 0.0  # the body's width over its depth
-    brightness: float = 0.0  # the grey level of soft tissue
-    highlights: float = 0.0  # how little anything outshines it, as bone does in other windows
-    evenness: float = 0.0  # how little the level of soft tissue varies from place to place
-    smoothness: float = 0.0  # how little it varies from pixel to pixel
-    pleura: float = 0.0  # how sharp the edge of the lungs is
-    enclosure: float = 0.0  # how much of that edge lies on tissue
-    wholeness: float = 0.0  # the share of lung in its two largest pieces
-    mediastinum: float = 0.0  # how clearly tissue parts the lungs
-    spine: float = 0.0  # how free of lung the back of the midline is
-    flanks: float = 0.0  # the share of lung that lies to the left and right
-    balance: float = 0.0  # the share of lung on the side that has less
-    roundness: float = 0.0  # how free of lung the crop's corners are
-    vessels: float = 0.0  # how much bright detail the lungs hold
-    vessel_sign: float = 0.0  # their bright detail over their dark detail; noise has both alike
-
-
-@dataclass(frozen=True)
-class ScreenLimits:
-    """The lowest value of each measure that passes, and the highest sum of shortfalls."""
-
-    greyness: float = 0.8
-    contrast: float = 42.0
-    lung: float = 0.02
-    breadth: float = 0.82
-    brightness: float = 85.0
-    highlights: float = -0.3
-    evenness: float = 0.6
-    smoothness: float = 0.9
-    pleura: float = 0.42
-    enclosure: float = 0.7
-    wholeness: float = 0.3
-    mediastinum: float = 0.42
-    spine: float = 0.8
-    flanks: float = 0.57
-    balance: float = -0.05  # One lung may be missing, or hold no air.
-    roundness: float = 0.62
-    vessels: float = 0.0045
-    vessel_sign: float = 0.68
-    shortfall: float = 2.2
-
-
+_COLOUR = "a colour picture, not a CT slice"
+_BLANK = "a blank image, or one without the contrast of lung"
 _NO_LUNG = "no lung found: not a chest CT slice, or one above or below the lungs"
 _NOT_CT = "does not look like a CT slice in a lung window"
 _NOT_CHEST = "does not look like an axial slice of the chest"
-
-# For each measure, the value from which a slice is ordinary, and the reason given below its limit.
-_RULES = {
-    "greyness": (0.97, "a colour picture, not a CT slice"),
-    "contrast": (90.0, "a blank image, or one without the contrast of lung"),
-    "lung": (0.05, _NO_LUNG),
-    "breadth": (1.05, _NOT_CHEST),
-    "brightness": (190.0, _NOT_CT),
-    "highlights": (0.6, _NOT_CT),
-    "evenness": (0.8, _NOT_CT),
-    "smoothness": (0.945, _NOT_CT),
-    "pleura": (0.62, _NOT_CT),
-    "enclosure": (0.95, _NOT_CHEST),
-    "wholeness": (0.95, _NOT_CHEST),
-    "mediastinum": (0.85, _NOT_CHEST),
-    "spine": (0.98, _NOT_CHEST),
-    "flanks": (0.77, _NOT_CHEST),
-    "balance": (0.25, _NOT_CHEST),
-    "roundness": (0.95, _NOT_CHEST),
-    "vessels": (0.018, _NOT_CT),
-    "vessel_sign": (1.7, _NOT_CT),
-}
 _REFUSED_SHARE = 0.01
 # Room beyond the worst validation slice that is kept, as a shortfall.
 _MARGIN = 0.15
 
 
+def _measure(limit: float, ordinary: float, reason: str) -> float:
+    """The lowest value that passes, the one from which a slice is ordinary, and why less fails."""
+    return field(default=limit, metadata={"check": (ordinary, reason)})
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What the screen looks at. Higher is more like a chest."""
+
+    # The share of pixels without colour.
+    greyness: float = _measure(0.8, 0.97, _COLOUR)
+    # Grey levels from lung to soft tissue.
+    contrast: float = _measure(42.0, 90.0, _BLANK)
+    # Aerated lung over the body's area, with the front counting less.
+    lung: float = _measure(0.003, 0.005, _NO_LUNG)
+    # The same, with much more weight where the apexes and bases lie and the bowel does not.
+    placement: float = _measure(0.02, 0.04, _NO_LUNG)
+    # The body's width over its depth.
+    breadth: float = _measure(0.75, 1.0, _NOT_CHEST)
+    # The grey level of soft tissue.
+    brightness: float = _measure(70.0, 160.0, _NOT_CT)
+    # How little anything outshines it, as bone does in other windows.
+    highlights: float = _measure(-0.3, 0.8, _NOT_CT)
+    # How little its level varies from place to place.
+    evenness: float = _measure(0.5, 0.85, _NOT_CT)
+    # How little it varies from pixel to pixel.
+    smoothness: float = _measure(0.84, 0.92, _NOT_CT)
+    # How sharp the edge of the lungs is.
+    pleura: float = _measure(0.28, 0.58, _NOT_CT)
+    # How much of that edge lies on tissue.
+    enclosure: float = _measure(0.72, 0.88, _NOT_CHEST)
+    # The share of lung in its two largest pieces.
+    wholeness: float = _measure(0.2, 0.85, _NOT_CHEST)
+    # How clearly tissue parts the lungs.
+    mediastinum: float = _measure(0.35, 0.85, _NOT_CHEST)
+    # How free of lung the back of the midline is.
+    spine: float = _measure(0.57, 0.98, _NOT_CHEST)
+    # The share of lung that lies to the left and right.
+    flanks: float = _measure(0.47, 0.7, _NOT_CHEST)
+    # The share of lung on the side that has less. One lung may be missing, or hold no air.
+    balance: float = _measure(-0.35, 0.28, _NOT_CHEST)
+    # How free of lung the crop's corners are.
+    roundness: float = _measure(0.56, 0.95, _NOT_CHEST)
+    # How much bright detail the lungs hold.
+    vessels: float = _measure(0.003, 0.016, _NOT_CT)
+    # Their bright detail over their dark detail. Noise has both alike.
+    vessel_sign: float = _measure(0.66, 1.25, _NOT_CT)
+
+
+@dataclass(frozen=True)
+class ScreenLimits(Measures):
+    """The lowest value of each measure that passes, and the highest sum of shortfalls."""
+
+    shortfall: float = 1.3
+
+
+_CHECKS: dict[str, tuple[float, str]] = {f.name: f.metadata["check"] for f in fields(Measures)}
+NO_LUNG = Measures(**dict.fromkeys(_CHECKS, 0.0))
+
+
 def refusal(measures: Measures, limits: ScreenLimits) -> str | None:
     """Why the slice does not look like a chest CT with lung, or None if it does."""
-    for name, (_, reason) in _RULES.items():
+    for name, (_, reason) in _CHECKS.items():
         if getattr(measures, name) < getattr(limits, name):
             return reason
     if sum(_shortfalls(measures, limits)) > limits.shortfall:
@@ -124,7 +114,7 @@ def fit_limits(measures: Sequence[Measures]) -> ScreenLimits:
     if not kept:
         return default
     floors = {}
-    for name, (ordinary, _) in _RULES.items():
+    for name, (ordinary, _) in _CHECKS.items():
         floor, worst = getattr(default, name), min(getattr(each, name) for each in kept)
         floors[name] = float(min(floor, worst - _MARGIN * (ordinary - floor)))
     limits = replace(default, **floors)
@@ -136,5 +126,5 @@ def _shortfalls(measures: Measures, limits: ScreenLimits) -> list[float]:
     """For each measure, 0 if it is ordinary and 1 at its limit."""
     return [
         max(0.0, ordinary - getattr(measures, name)) / max(ordinary - getattr(limits, name), 1e-9)
-        for name, (ordinary, _) in _RULES.items()
+        for name, (ordinary, _) in _CHECKS.items()
     ]

@@ -61,11 +61,12 @@ def test_slivers_of_lung_do_not_decide():
 
 
 def test_the_verdict_does_not_depend_on_slice_thickness():
-    rng, shows = np.random.default_rng(0), between(0, 60, COVID)
-    thin = np.array([rng.dirichlet(6 * np.array(shows(mm))) for mm in range(250)])
+    rng = np.random.default_rng(0)
+    thin = np.array([rng.dirichlet(6 * np.array(each)) for each in [HEALTHY] * 260 + [COVID] * 40])
 
     def thick(mm):
-        return scan(mm, mm / 2, 250, lambda at: thin[int(at - mm / 2) :][:mm].mean(0))
+        records = folder(thin.reshape(-1, mm, 3).mean(1))
+        return [replace(each, position=row * mm) for row, each in enumerate(records)]
 
     found = [list(judge(thick(mm)).probabilities.values()) for mm in (1, 2, 5, 10)]
     assert np.ptp(found, axis=0).max() < 0.02
