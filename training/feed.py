@@ -1,54 +1,38 @@
-"""Each step's batch: which slices it holds, and how they are painted and varied."""
+"""Each step's batch: which slices it holds, and how they are varied."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from covidnets.errors import UsageError
+from covidnets.imaging.screen import ScreenLimits, passes
 from covidnets.training import ranks
-from covidnets.training.augment.abdomens import Abdomens
 from covidnets.training.augment.acquisition import augment
 from covidnets.training.augment.draws import Draws
-from covidnets.training.augment.painting import COVID, OTHER, paint
-from covidnets.training.data.examples import Examples
+from covidnets.training.data.examples import Examples, Targets
 from covidnets.training.recipes import Recipe
+
+# A source's class counts as this power of its number of slices.
+_SOURCE_POWER = 0.75
 
 
 class Batch(NamedTuple):
     images: Tensor  # [slices, views, height, width]
-    labels: Tensor
-    # Whether the slice is an ill patient's. A painted lesion has an ill label, but is not.
-    from_ill: Tensor
+    targets: Targets
 
 
 class Feed:
     """Keeps the slices on the device. A batch depends only on the seed, the step and the rank."""
 
     def __init__(self, examples: Examples, recipe: Recipe, seed: int, device: torch.device) -> None:
-        if not {COVID, OTHER} & set(examples.classes):
-            # With no lesion to paint, painted organs would give the healthy class away.
-            recipe = replace(recipe, painting=None, healthy_weight=1)
-        self._recipe, self._seed, self._classes = recipe, seed, examples.classes
-        self._rows = _rows_by_step(examples, recipe, seed)
-        tissue = torch.tensor([each.brightness for each in examples.measures]).float()
-        # A slice in which no lung was found has no level of soft tissue.
-        self._paintable = examples.healthy & (tissue > 0)
-        donors = slice(None if recipe.painting and self._paintable.any() else 0)
-        found = Abdomens.among(examples.canvases[donors], examples.boxes[donors], tissue[donors])
-        self._abdomens = Abdomens(found.fronts.to(device))
-        self._columns = [
-            column.to(device)
-            for column in (
-                examples.canvases,
-                examples.boxes,
-                tissue,
-                examples.labels,
-                ~examples.healthy,
-            )
-        ]
+        self._recipe, self._seed = recipe, seed
+        self._rows = _rows_by_step(examples, recipe, seed).to(device)
+        self._canvases, self._boxes = examples.canvases.to(device), examples.boxes.to(device)
+        self._targets = Targets(*(column.to(device) for column in examples.targets))
         self._rng = torch.Generator(device)
 
     def __len__(self) -> int:
@@ -58,46 +42,66 @@ class Feed:
         return self._recipe.scales[step * len(self._recipe.scales) // len(self)]
 
     def batch(self, step: int) -> Batch:
-        rank, world, rng = ranks.rank(), ranks.world_size(), self._rng
-        rng.manual_seed((self._seed * len(self) + step) * world + rank)
-        # Rows are picked on the host, since counting them on a GPU would make the host wait.
-        picked = self._rows[step, rank::world]
-        rows, clear = (
-            each.to(rng.device, non_blocking=True)
-            for each in (picked, self._paintable[picked].nonzero()[:, 0])
+        rank, world, recipe = ranks.rank(), ranks.world_size(), self._recipe
+        self._rng.manual_seed((self._seed * len(self) + step) * world + rank)
+        # Neighbours stay in one process, since they may be a bag.
+        rows, scale = self._rows[step].tensor_split(world)[rank], self.scale(step)
+        images = augment(
+            self._canvases[rows],
+            self._boxes[rows],
+            recipe.augmentation,
+            scale,
+            Draws(len(rows), self._rng),
+            twice=recipe.consistency > 0 and step >= (1 - recipe.consistency_share) * len(self),
         )
-        canvases, boxes, tissue, labels, from_ill = (column[rows] for column in self._columns)
-        images = canvases.float()
-        if (shares := self._recipe.painting) and len(clear):
-            images[clear], labels[clear] = paint(
-                images[clear],
-                boxes[clear],
-                tissue[clear],
-                self._abdomens,
-                self._classes,
-                shares,
-                Draws(len(clear), rng),
-            )
-        settings, draws = self._recipe.augmentation, Draws(len(rows), rng)
-        scale = self.scale(step)
-        twice = self._recipe.consistency > 0 and scale == 1
-        return Batch(augment(images, boxes, settings, scale, draws, twice), labels, from_ill)
+        return Batch(images, self._targets.of(rows))
 
 
 def _rows_by_step(examples: Examples, recipe: Recipe, seed: int) -> Tensor:
     rng = torch.Generator().manual_seed(seed)
-    people, count = examples.people, len(examples.people)
-    size = min(recipe.batch_size, count)
+    size = min(recipe.batch_size, len(examples))
     # Batch norm needs more than one value per channel.
     if size < 2 * ranks.world_size():
         raise UsageError("the batch size must give each process two slices or more")
-    drawn = max(int(count * recipe.epochs), size)
-    if recipe.balance_patients:
-        weights = (
-            torch.where(examples.healthy, recipe.healthy_weight, 1) / people.bincount()[people]
-        )
-        order = torch.multinomial(weights, drawn, True, generator=rng)
+    drawn = max(int(len(examples) * recipe.epochs), size)
+    if recipe.balance:
+        order = torch.multinomial(_weights(examples, recipe), drawn, True, generator=rng)
     else:
         rounds = range(math.ceil(recipe.epochs))
-        order = torch.cat([torch.randperm(count, generator=rng) for _ in rounds])
+        order = torch.cat([torch.randperm(len(examples), generator=rng) for _ in rounds])
+    order = _with_bags(order, examples.targets.bags, recipe.bag_size, rng)
     return order[: drawn // size * size].view(-1, size)
+
+
+def _weights(examples: Examples, recipe: Recipe) -> Tensor:
+    """Classes fill equal shares of the batches. In each, large sources and people count less."""
+    answers, in_bag = examples.targets.classes, examples.targets.bags >= 0
+    kinds = _numbered(_numbered(examples.sources), *answers.T)
+    people = _numbered(kinds, examples.people)
+    weights = people.bincount()[people] ** -0.5
+    weights *= (kinds.bincount() ** _SOURCE_POWER / kinds.bincount(weights))[kinds]
+    # The server shows the networks nothing that the screen turns away, but the screen can err.
+    weights[[not passes(each.measures, ScreenLimits()) for each in examples.prepared]] *= 0.1
+    shares = answers / answers.sum(1, keepdim=True)
+    weights *= shares @ (1 / (weights @ shares))
+    # Drawing one slice of a bag brings others, which teach less.
+    return torch.where(in_bag, weights * recipe.bag_size**-0.75, weights)
+
+
+def _numbered(*columns: ArrayLike) -> Tensor:
+    """The same number for rows that agree in every column."""
+    rows = np.stack([np.asarray(column) for column in columns], 1)
+    return torch.from_numpy(np.unique(rows, axis=0, return_inverse=True)[1].ravel())
+
+
+def _with_bags(order: Tensor, bags: Tensor, size: int, rng: torch.Generator) -> Tensor:
+    """Each slice of a bag becomes `size` slices of that bag."""
+    order = order.repeat_interleave(torch.where(bags[order] < 0, 1, size))
+    if size == 1:
+        return order
+    sorted_bags, members = bags.sort(stable=True)
+    first, end = (
+        torch.searchsorted(sorted_bags, bags[order], right=side) for side in (False, True)
+    )
+    mates = members[first + torch.randint(1 << 30, order.shape, generator=rng) % (end - first)]
+    return torch.where(bags[order] < 0, order, mates)

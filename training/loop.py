@@ -10,23 +10,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from covidnets.errors import DataError
 from covidnets.files import write_atomically
 from covidnets.networks.architectures import Network
 from covidnets.training import ranks
-from covidnets.training.data.examples import Examples, best_device, score
+from covidnets.training.data.examples import Examples
 from covidnets.training.feed import Feed
 from covidnets.training.loss import loss_of
 from covidnets.training.recipes import Recipe
+from covidnets.training.scoring import best_device, quick_features, score
 
 log = logging.getLogger(__name__)
 
 _SAVE_EVERY_SECONDS = 60
 _WARM_UP_SHARE = 0.05
-_VALIDATIONS = 5
+_VALIDATIONS = 4
+_VALIDATION_SAMPLE = 200
+# Opacity is read to a few hundredths, where a logit's tenths hardly matter.
+_OPACITY_PACE = 0.1
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,14 @@ def fit(
     """Train in place, going on from `state` if an earlier run left one."""
     device = best_device()
     _reuse_freed_memory()
-    # Older GPUs only emulate bfloat16, more slowly than they run FP32.
-    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     torch.backends.cudnn.benchmark = True
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     feed, optimiser = Feed(training, recipe, seed, device), _optimiser(network, recipe)
     first = state.restore(network, optimiser)
     rank = ranks.rank()
-    model = nn.parallel.DistributedDataParallel(network) if ranks.world_size() > 1 else network
+    model: nn.Module = _AllOutputs(network)
+    if ranks.world_size() > 1:
+        model = nn.parallel.DistributedDataParallel(model)
 
     saved = time.monotonic()
     losses = []
@@ -86,13 +90,12 @@ def fit(
     )
     for step in bar:
         for group in optimiser.param_groups:
-            group["lr"] = recipe.learning_rate * _schedule((step + 0.5) / steps)
+            group["lr"] = recipe.learning_rate * group["pace"] * _schedule((step + 0.5) / steps)
         batch = feed.batch(step)
         network.train()
         network.frozen.train(recipe.update_frozen_statistics)
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            logits = model(batch.images.flatten(0, 1)).unflatten(0, batch.images.shape[:2])
-        loss = loss_of(logits.float(), batch, training.classes, recipe)
+        logits, opacity = model(batch.images)
+        loss = loss_of(logits, opacity, batch.targets, training.classes, recipe)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
@@ -104,10 +107,10 @@ def fit(
         if epoch > step * epochs // steps:
             done = f"{epoch * recipe.epochs / epochs:.3g}/{recipe.epochs:g}"
             line = f"epoch {done}, loss {torch.stack(losses).mean():.3f}"
-            # Validation costs a tenth of an epoch, so a run has only a few.
             if validation and epoch * _VALIDATIONS % epochs < _VALIDATIONS:
-                answers = score(network, validation.canvases, feed.scale(step))[0].argmax(1)
-                line += f", validation accuracy {(answers == validation.labels.numpy()).mean():.1%}"
+                line += (
+                    f", validation accuracy {_accuracy(network, validation, feed.scale(step)):.1%}"
+                )
             with bar.external_write_mode():
                 log.info("%s: %s", network.architecture, line)
             losses.clear()
@@ -116,15 +119,40 @@ def fit(
             saved = time.monotonic()
 
 
+class _AllOutputs(nn.Module):
+    """Logits and opacity for images of shape [slices, views, height, width]."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        features = quick_features(self.network, images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        opacity = self.network.opacity
+        return self.network.classifier(features), opacity(features)[..., 0] if opacity else None
+
+
+def _accuracy(network: Network, validation: Examples, scale: float) -> float:
+    sample = slice(None, None, len(validation) // _VALIDATION_SAMPLE + 1)
+    answers = score(network, validation.canvases[sample], scale).probabilities.argmax(1)
+    return float(validation.targets.classes[sample][range(len(answers)), answers].float().mean())
+
+
 def _schedule(progress: float) -> float:
     return min(progress / _WARM_UP_SHARE, 1) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def _optimiser(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    slow = list(network.opacity.parameters()) if network.opacity else []
+    trained = [p for p in network.parameters() if p.requires_grad and p not in set(slow)]
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0},
+        {
+            "params": [p for p in trained if p.ndim > 1],
+            "weight_decay": recipe.weight_decay,
+            "pace": 1,
+        },
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0, "pace": 1},
+        {"params": slow, "weight_decay": 0, "pace": _OPACITY_PACE},
     ]
     if recipe.optimiser == "adamw":
         return torch.optim.AdamW(groups, fused=True)

@@ -2,22 +2,56 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from covidnets.training.feed import Batch
+from covidnets.training.data.examples import Targets
 from covidnets.training.recipes import Recipe
-from covidnets.verdict.rule import HEALTHY
+from covidnets.verdict.evidence import HEALTHY
+
+# An ensemble that is imitated counts this much, and the labels the rest.
+_TEACHER_SHARE = 0.7
 
 
-def loss_of(logits: Tensor, batch: Batch, classes: Sequence[str], recipe: Recipe) -> Tensor:
-    """Cross-entropy, plus the divergence between views. `logits` is [slices, views, classes]."""
-    logs = logits.log_softmax(2)
-    likelihood = logs.take_along_dim(batch.labels.view(-1, 1, 1), 2)[..., 0]
-    if HEALTHY in classes:
-        # `healthy` on an ill patient's slice is partly forgiven.
-        share = recipe.clear_share * batch.from_ill[:, None]
-        likelihood = likelihood.logaddexp(share.log() + logs[..., classes.index(HEALTHY)])
+def loss_of(
+    logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
+) -> Tensor:
+    """`logits` is [slices, views, classes], and `opacity` [slices, views]."""
+    logs, right = logits.log_softmax(2), targets.classes
+    if recipe.bag_size > 1 and HEALTHY in classes:
+        right = _right_in_bags(logs.detach().mean(1), targets, classes.index(HEALTHY))
+    likelihood = logs.masked_fill(~right[:, None], -torch.inf).logsumexp(2)
+    likelihood = likelihood.lerp(logs.mean(2), recipe.label_smoothing)
+    taught = targets.taught[:, None]
+    likelihood = likelihood.lerp((taught * logs).sum(2), _TEACHER_SHARE * taught.sum(2))
     first, last = logs[:, 0], logs[:, -1]
-    divergence = ((first.exp() - last.exp()) * (first - last)).sum(1).mean()
-    entropy = -likelihood.lerp(logs.mean(2), recipe.label_smoothing).mean()
-    return entropy + recipe.consistency * divergence
+    divergence = ((first.exp() - last.exp()) * (first - last)).sum(1)
+    loss = recipe.consistency * divergence.mean() - likelihood.mean()
+    if opacity is not None:
+        loss = loss + recipe.opacity_weight * _opacity_error(opacity, targets.opacity[:, None])
+    return loss
+
+
+def _right_in_bags(logs: Tensor, targets: Targets, healthy: int) -> Tensor:
+    """A patient's label says what some of their slices show. The rest may be clear.
+
+    So only an ill patient's least healthy slice in the batch must show the disease. Of a patient
+    who may be healthy, only the healthiest slice must be clear.
+    """
+    bags, health = targets.bags, logs[:, healthy]
+    may_be_healthy = targets.classes[:, healthy]
+    mates = (bags[:, None] == bags) & (bags >= 0)
+    evidence = torch.where(may_be_healthy, health, -health)
+    # A slice that the batch's end parts from its mates has nothing to be compared with.
+    picked = (mates.sum(1) > 1) & ~(mates & (evidence > evidence[:, None])).any(1)
+    clear = torch.arange(logs.shape[1], device=logs.device) == healthy
+    right = targets.classes | (clear & ((bags >= 0) & ~picked)[:, None])
+    return torch.where((picked & may_be_healthy)[:, None], clear, right)
+
+
+def _opacity_error(found: Tensor, wanted: Tensor) -> Tensor:
+    # Answers are clipped, so less than none is no error on a clear slice.
+    error = torch.where(wanted == 0, found.relu(), found) - wanted.nan_to_num()
+    error = error * wanted.isfinite()
+    return F.smooth_l1_loss(error, torch.zeros_like(error), beta=0.02)

@@ -55,3 +55,5 @@ def inherit(network: Network, classes: Sequence[str], earlier: Checkpoint) -> No
             known = earlier.classes.index(name)
             network.classifier.weight[row] = earlier.network.classifier.weight[known]
             network.classifier.bias[row] = earlier.network.classifier.bias[known]
+    if network.opacity and earlier.network.opacity:
+        network.opacity.load_state_dict(earlier.network.opacity.state_dict())

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from covidnets.training.augment.acquisition import Augmentation
-from covidnets.training.augment.painting import Painting
 
 
 @dataclass(frozen=True)
@@ -16,16 +15,17 @@ class Recipe:
     batch_size: int
     augmentation: Augmentation
     label_smoothing: float = 0
-    # Draw every patient equally often, however many slices they have.
-    balance_patients: bool = False
-    # How much more often than another patient a healthy one is drawn, since some get painted.
-    healthy_weight: float = 1
-    painting: Painting | None = None
-    # Labels belong to patients: this share of an ill patient's slices may look healthy.
-    clear_share: float = 0
-    # At full size, each slice is shown as two unlike scanners would give it. This weighs the
-    # difference between the two answers.
+    # Keep large sources, classes and people from drowning out small ones.
+    balance: bool = False
+    # Of this many unmarked slices of an ill patient, only the most suspicious must look ill.
+    # With 1, every slice is taken at face value.
+    bag_size: int = 1
+    # With 0, or without such labels, the network gets no opacity output.
+    opacity_weight: float = 0
+    # In the last share of the run, each slice is shown as two unlike scanners would give it.
+    # This weighs the difference between the two answers.
     consistency: float = 0
+    consistency_share: float = 0
     # Smoothing and consistency leave a network too unsure, which a fitted temperature undoes.
     fit_temperature: bool = False
     update_frozen_statistics: bool = False
@@ -40,33 +40,35 @@ class Recipe:
 RECIPES = {
     "default": Recipe(
         optimiser="adamw",
-        learning_rate=3e-4,
+        learning_rate=5e-4,
         weight_decay=0.05,
-        epochs=12,
-        batch_size=12,
+        epochs=10,
+        batch_size=24,
         augmentation=Augmentation(
             degrees=12,
-            zoom=(0.85, 1.2),
+            zoom=(0.82, 1.18),
             shift=0.04,
-            stretch=0.15,
+            stretch=0.12,
+            reshape=0.5,
+            rewindow=0.6,
             warp=0.025,
-            trim=0.06,
-            black_level=(-25, 45),
-            white_level=(205, 275),
-            gamma=1.25,
-            blur=1.4,
+            trim=0.05,
+            black_level=(-15, 15),
+            white_level=(240, 270),
+            gamma=1.2,
+            blur=1.8,
             sharpen=1.5,
-            noise=14,
+            noise=16,
             local_contrast=0.2,
         ),
         label_smoothing=0.05,
-        balance_patients=True,
-        healthy_weight=2.5,
-        painting=Painting(base=0.25, apex=0.1, covid=0.22, other=0.14),
-        clear_share=0.15,
+        balance=True,
+        bag_size=3,
+        opacity_weight=5,
         consistency=0.7,
+        consistency_share=0.1,
         fit_temperature=True,
-        scales=(0.625, 0.75, 0.75, 1, 1),
+        scales=(0.5, 0.5, 0.625, 0.75, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.
     "paper": Recipe(

@@ -6,40 +6,32 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from covidnets.errors import DataError, UsageError
 from covidnets.files import remove_partial_files, sha256_of
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.networks.architectures import Network, architecture_named
-from covidnets.networks.checkpoint import Checkpoint
+from covidnets.networks.checkpoint import Checkpoint, load_ensemble
 from covidnets.training import ranks
+from covidnets.training.data.data_sets import Sides, divide, is_table, read_data_sets
 from covidnets.training.data.examples import Examples, load_examples
 from covidnets.training.data.folders import find_folders
-from covidnets.training.data.split_file import Entry, read_split, write_split
+from covidnets.training.data.split_file import Entry, write_split
 from covidnets.training.data.splitting import make_split
 from covidnets.training.evaluation.temperature import fit_temperature
 from covidnets.training.loop import SavedState, fit
 from covidnets.training.pretrained import inherit, local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
-from covidnets.verdict.rule import HEALTHY
+from covidnets.training.scoring import score
+from covidnets.verdict.evidence import HEALTHY
 
 log = logging.getLogger(__name__)
-
-# Left out of a run's fingerprint, so that runs stored before these settings existed keep theirs.
-_UNUSED = (
-    ("warp", 0),
-    ("local_contrast", 0),
-    ("healthy_weight", 1),
-    ("painting", None),
-    ("clear_share", 0),
-    ("consistency", 0),
-    ("fit_temperature", False),
-)
 
 
 @dataclass(frozen=True)
@@ -47,13 +39,16 @@ class Settings:
     recipe: Recipe
     architectures: Sequence[str]
     canvas: CanvasSize = field(default_factory=CanvasSize)
-    # Held out for validation and calibration.
+    # Held out for validation and calibration: one fold, and these whole sources.
     fold: int = 0
+    left_out: Sequence[str] = ()
     seed: int = 0
     # A file or folder of ImageNet weights; None takes them from the model hub.
     pretrained: Path | None = None
     # Checkpoints to go on from, in place of ImageNet weights.
     start_from: Sequence[Path] = ()
+    # An ensemble whose answers the networks learn, besides the labels.
+    teachers: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         for name in self.architectures:
@@ -70,60 +65,81 @@ class Start(NamedTuple):
 
 
 @contextmanager
-def run_folder(output: Path, data: Path, split: Path | None, seed: int) -> Iterator[list[Entry]]:
-    """Claim the output folder, and give the split asked for, or else one made and kept there."""
-    folders, own_split = find_folders(data), output / "split.csv"
+def run_folder(
+    output: Path, data: Sequence[Path], splits: Sequence[Path], seed: int
+) -> Iterator[list[Entry]]:
+    """Claim the output folder, and read the data with the splits given, or else made there."""
+    unsplit = [] if splits else [find_folders(path) for path in data if not is_table(path)]
+    own = [output / (f"split-{n + 1}.csv" if n else "split.csv") for n in range(len(unsplit))]
     output.mkdir(parents=True, exist_ok=True)
     with ranks.process_group(), (output / ".lock").open("w") as lock:
         with ranks.first_rank_only() as first:
-            try:
-                if first:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another run is writing to {output}") from None
             if first:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UsageError(f"another run is writing to {output}") from None
                 remove_partial_files(output)
-            if first and split is None and not own_split.exists():
-                write_split(make_split(folders, seed=seed), own_split)
-                log.info("wrote the split to %s", own_split)
-        yield read_split(split or own_split, folders)
-
-
-def validation_entries(entries: Sequence[Entry], fold: int) -> list[Entry]:
-    if not (held_out := [entry for entry in entries if entry.fold == fold]):
-        raise DataError(f"the split has no training folders in fold {fold} to validate on")
-    return held_out
+                for folders, path in zip(unsplit, own, strict=True):
+                    if not path.exists():
+                        write_split(make_split(folders, seed=seed), path)
+                        log.info("wrote the split to %s", path)
+        yield read_data_sets(data, splits or own)
 
 
 def train_networks(
     entries: Sequence[Entry], classes: tuple[str, ...], settings: Settings, output: Path
 ) -> tuple[list[Path], Examples]:
     """Train what is not yet in `output`. Gives the checkpoints and the validation slices."""
-    starts = _starts(settings)
-    held_out = validation_entries(entries, settings.fold)
-    validation = load_examples(held_out, classes, settings.canvas, "validation")
-    taught = [entry for entry in entries if not entry.test and entry.fold != settings.fold]
-    training = load_examples(taught, classes, settings.canvas, "training")
-    test = {found.digest for entry in entries if entry.test for found in entry.folder.readable()}
-    if shared := training.digests & (validation.digests | test):
+    starts, teachers = _starts(settings), load_ensemble(settings.teachers)
+    sides = divide(entries, settings.fold, settings.left_out)
+    validation = load_examples(sides.validation, classes, settings.canvas, "validation")
+    training = load_examples(sides.training, classes, settings.canvas, "training")
+    held_out = validation.digests | {
+        found.digest for entry in sides.test for found in entry.folder.readable()
+    }
+    if shared := training.digests & held_out:
         raise DataError(
             f"{len(shared)} validation or test slices are also training slices: "
             "`covidnets split` keeps the folders of one person together"
         )
-    for start, earlier in starts.values():
-        if shared := earlier.training_slices & (validation.digests | test):
+    for path, earlier in (*starts.values(), *zip(settings.teachers, teachers, strict=True)):
+        if shared := earlier.training_slices & held_out:
             raise DataError(
-                f"{start} was trained on {len(shared)} of the validation or test slices: "
+                f"{path} was trained on {len(shared)} of the validation or test slices: "
                 "give the --split and --fold that it was trained with"
             )
-    counts = len(training.labels), len(validation.labels)
-    log.info("%s: %d training and %d validation slices", ", ".join(classes), *counts)
+    log.info(
+        "%s: %d training and %d validation slices",
+        *(", ".join(classes), len(training), len(validation)),
+    )
     if HEALTHY not in classes:
         log.info("no class is named %s, so a study's verdict will be its slices' mean", HEALTHY)
+    if teachers:
+        training = _taught(training, sides, teachers)
     paths = [output / f"{name}.safetensors" for name in dict.fromkeys(settings.architectures)]
     for path in paths:
         _train_one(path, training, validation, settings, starts.get(path.stem))
     return paths, validation
+
+
+def _taught(training: Examples, sides: Sides, teachers: Sequence[Checkpoint]) -> Examples:
+    """With the teachers' answers, which also fill in the opacity that nobody estimated."""
+    if teachers[0].classes != training.classes:
+        raise UsageError(f"the teachers know other classes: {', '.join(teachers[0].classes)}")
+    theirs = load_examples(sides.training, training.classes, teachers[0].canvas, "the teachers'")
+    log.info("asking the teachers about %d slices", len(theirs))
+    scores = [score(teacher.network, theirs.canvases) for teacher in teachers]
+    taught = torch.from_numpy(np.mean([each.probabilities for each in scores], 0)).float()
+    opacity = torch.from_numpy(np.stack([each.opacity for each in scores])).nanmean(0)
+    known = training.targets.opacity
+    return replace(
+        training,
+        targets=training.targets._replace(
+            taught=taught, opacity=opacity.where(known.isnan(), known)
+        ),
+        digests=training.digests.union(*(teacher.training_slices for teacher in teachers)),
+    )
 
 
 def _starts(settings: Settings) -> dict[str, Start]:
@@ -144,27 +160,28 @@ def _starts(settings: Settings) -> dict[str, Start]:
 
 
 def _train_one(
-    path: Path,
-    training: Examples,
-    validation: Examples,
-    settings: Settings,
-    start: Start | None,
+    path: Path, training: Examples, validation: Examples, settings: Settings, start: Start | None
 ) -> None:
     recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
     local = settings.pretrained and local_file(path.stem, settings.pretrained)
     origin = sha256_of(first_weights) if (first_weights := start.path if start else local) else None
-    run = _fingerprint(path.stem, training, settings, origin)
+    facts: dict[str, Any] = {"recipe": asdict(recipe), "seed": seed}
+    if settings.teachers:
+        facts["teachers"] = sorted(map(sha256_of, settings.teachers))
+    facts["run"] = run = _fingerprint((path.stem, facts, origin), training)
     if path.exists():
         if (Checkpoint.load(path).training or {}).get("run") != run:
             raise UsageError(
-                f"{path} comes from other data or settings, or from another release's recipe: "
+                f"{path} comes from other data or settings, or from another release: "
                 "choose another --output"
             )
         log.info("%s is already trained", path)
         return
     torch.manual_seed(seed)
-    network = Network(path.stem, len(training.classes))
-    facts = {"run": run, "recipe": asdict(recipe), "seed": seed}
+    estimated = recipe.opacity_weight > 0 and bool((training.targets.opacity > 0).any())
+    network = Network(path.stem, len(training.classes), estimated)
+    for parameter in network.opacity.parameters() if network.opacity else ():
+        torch.nn.init.zeros_(parameter)
     seen = training.digests
     if start:
         inherit(network, training.classes, start.checkpoint)
@@ -183,18 +200,12 @@ def _train_one(
             log.info("wrote %s", path)
 
 
-def _fingerprint(
-    architecture: str, examples: Examples, settings: Settings, origin: str | None
-) -> str:
+def _fingerprint(choices: object, examples: Examples) -> str:
     """Changes with anything that would change the trained weights."""
-    recipe = asdict(
-        settings.recipe,
-        dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _UNUSED),
-    )
-    choices = architecture, recipe, settings.seed, origin
-    found = hashlib.sha256(repr(choices).encode())
-    if settings.recipe.painting:
-        found.update(repr(examples.classes).encode())
-    for column in (examples.canvases, examples.labels, examples.people):
-        found.update(column.numpy().data)
+    found = hashlib.sha256(repr((choices, examples.classes)).encode())
+    targets = examples.targets
+    # The teachers' answers are left out, since they differ a little from machine to machine.
+    opacity = targets.opacity[targets.taught.sum(1) == 0]
+    for column in (examples.canvases, targets.classes, targets.bags, opacity, examples.people):
+        found.update(np.asarray(column).data)
     return found.hexdigest()

@@ -1,26 +1,28 @@
-"""Scoring a served ensemble on labelled folders, through the same path that users take."""
+"""Scoring a served ensemble on labelled data sets, through the same path that users take."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from covidnets.client.api import Client
-from covidnets.client.results import Prediction
+from covidnets.client.api import RemoteClient
+from covidnets.client.results import Prediction, SliceResult
 from covidnets.errors import DataError
-from covidnets.networks.checkpoint import Checkpoint
+from covidnets.protocol import ModelInfo
 from covidnets.scans.reading import read_slice
 from covidnets.scans.sources import Source
-from covidnets.training.data.folders import find_folders, read_folders
-from covidnets.training.data.split_file import Entry, read_split
-from covidnets.training.evaluation.metrics import NO_ANSWER, Answers, summarise
+from covidnets.training.data.folders import Mark
+from covidnets.training.data.labels import classes_allowed, right_answers
+from covidnets.training.data.split_file import Entry
+from covidnets.training.evaluation.outcomes import Outcome, summary_of, tally
 from covidnets.training.evaluation.shortcuts import PERTURBATIONS, guess_from_size, perturbed_file
+from covidnets.verdict.evidence import HEALTHY
 
 log = logging.getLogger(__name__)
 
@@ -30,159 +32,175 @@ _MAX_SUBGROUPS = 12
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Question:
+    """A slice that should get a label."""
+
     entry: Entry
     source: Source
+    mark: Mark
+    truth: tuple[str, ...]
     shape: tuple[int, ...]
 
 
-def choose_slices(
-    data: Path, split: Path | None, fold: int | None, checkpoints: Sequence[Checkpoint]
-) -> tuple[list[Labelled], list[Labelled]]:
-    """The slices to score, and the split's other training slices."""
-    folders, classes = find_folders(data), checkpoints[0].classes
-    entries = (
-        read_split(split, folders) if split else [Entry(each, each.name, True) for each in folders]
-    )
-    if unknown := {entry.folder.label for entry in entries} - set(classes):
-        log.info("leaving out the classes that the model lacks: %s", ", ".join(sorted(unknown)))
-    entries = [entry for entry in entries if entry.folder.label in classes]
-    scored = [entry for entry in entries if (entry.test if fold is None else entry.fold == fold)]
-    others = [entry for entry in entries if not entry.test and (fold is None or entry.fold != fold)]
-    trained_on = frozenset().union(*(checkpoint.training_slices for checkpoint in checkpoints))
-    if fold is not None:
-        log.info("if the calibration was fitted on this fold, its study figures are optimistic")
-    if not (slices := _list_slices(scored, trained_on)):
-        raise DataError(f"there are no slices of {', '.join(classes)} to score")
-    return slices, _list_slices(others, frozenset())
-
-
-def _list_slices(entries: Sequence[Entry], trained_on: frozenset[bytes]) -> list[Labelled]:
-    entry_of = {entry.folder: entry for entry in entries}
-    slices, seen = [], []
-    for folder, source, found in read_folders(list(entry_of)):
-        shape = found.slice.grey.shape if found else (0, 0)
-        slices.append(Labelled(entry_of[folder], source, shape))
-        if found and found.digest in trained_on:
-            seen.append(folder.name)
+def list_questions(
+    entries: Sequence[Entry], classes: Sequence[str], trained_on: frozenset[bytes] = frozenset()
+) -> list[Question]:
+    questions, seen = [], []
+    for entry in entries:
+        for source, mark, found in entry.folder.slices():
+            if truth := right_answers(entry.folder.label, mark.shows_disease, classes):
+                shape = found.slice.grey.shape if found else (0, 0)
+                questions.append(Question(entry, source, mark, truth, shape))
+            if found and found.digest in trained_on:
+                seen.append(entry.folder.name)
     if seen:
         raise DataError(
             f"the model was trained on {len(seen)} of these slices, in {seen[0]} for one, so its "
             "score would flatter it. Give the --split that it was trained with, or other data."
         )
-    return slices
+    return questions
 
 
 def evaluate(
-    client: Client,
-    slices: Sequence[Labelled],
-    others: Sequence[Labelled],
-    classes: Sequence[str],
+    client: RemoteClient,
+    model: ModelInfo,
+    entries: Sequence[Entry],
+    questions: Sequence[Question],
+    others: Sequence[Question],
     perturbed: int,
 ) -> dict[str, Any]:
     """`others` teach the size baseline; a sample of `perturbed` slices is changed in each way."""
-    prediction = _classify(client, [each.source for each in slices], "slices")
-    result_of = {result.source: result for result in prediction.slices}
-    results = [result_of[each.source] for each in slices]
-    entries = [each.entry for each in slices]
-    by_slice = _answers(entries, [(each.label, each.probabilities) for each in results], classes)
-
-    # A folder whose slices were all refused has no study, and counts as wrong.
-    entry_of = {each.source: each.entry for each in slices}
-    verdicts: list[tuple[Entry, str | None, dict[str, float] | None]] = [
-        (entry_of[study.slices[0].source], study.label, study.probabilities)
-        for study in prediction.studies
+    classes = model.classes
+    results, studies = _classify_folders(client, model, entries)
+    answers = [results[each.source.path] for each in questions]
+    slices = [
+        Outcome(question.entry.who, question.truth, answer.label, answer.probabilities)
+        for question, answer in zip(questions, answers, strict=True)
     ]
-    judged = {entry.folder for entry, _, _ in verdicts}
-    folders = {entry.folder: entry for entry in entries}
-    verdicts += [(entry, None, None) for folder, entry in folders.items() if folder not in judged]
-    by_study = _answers([row[0] for row in verdicts], [row[1:] for row in verdicts], classes)
-
-    known = [*slices, *others]
-    guesses = guess_from_size(
-        np.array([each.shape for each in known]),
-        np.array([classes.index(each.entry.folder.label) for each in known]),
-        np.array([each.entry.person for each in known]),
-        len(slices),
-    )
-    answered = np.flatnonzero(by_slice.predicted != NO_ANSWER)
-    sample = np.sort(np.random.default_rng(0).permutation(answered)[:perturbed])
+    sources = {}
+    for name in dict.fromkeys(each.entry.folder.source for each in questions):
+        rows = [row for row, each in enumerate(questions) if each.entry.folder.source == name]
+        errors = [
+            abs(found - wanted)
+            for row in rows
+            if (found := answers[row].opacity_percent) is not None
+            and (wanted := questions[row].mark.opacity_percent) is not None
+        ]
+        refused = [slices[row].label is None for row in rows if HEALTHY not in slices[row].truth]
+        sources[name] = {
+            "slices": tally([slices[row] for row in rows], classes),
+            "studies": tally([it for entry, it in studies if entry.folder.source == name], classes),
+            "ill_slices_refused": _mean(refused),
+            "opacity_error": _mean(errors),
+        }
+    answered = [each for each in answers if each.label]
+    sample = [answered[row] for row in np.random.default_rng(0).permutation(len(answered))]
     return {
         "format_version": FORMAT_VERSION,
-        "model": msgspec.to_builtins(prediction.model),
-        "slices": summarise(by_slice, classes),
-        "studies": summarise(by_study, classes),
-        "baselines": {
-            "commonest class": float(np.bincount(by_slice.truth).max() / len(slices)),
-            "image size alone": float(np.mean(guesses == by_slice.truth)),
-        },
-        "subgroups": _subgroups(entries, by_slice, classes),
-        "perturbed_slices": len(sample),
-        "labels_changed": _labels_changed(
-            client, {slices[i].source: results[i].label for i in sample}
-        ),
+        "model": msgspec.to_builtins(model),
+        "slices": summary_of(slices, classes),
+        "studies": summary_of([outcome for _, outcome in studies], classes),
+        "sources": sources,
+        "baselines": _baselines(questions, others),
+        "subgroups": _subgroups(questions, slices),
+        "perturbed_slices": len(sample[:perturbed]),
+        "labels_changed": _labels_changed(client, sample[:perturbed]),
+        "cases": [
+            {"path": str(entry.folder.path), "truth": outcome.truth, "label": outcome.label}
+            for entry, outcome in studies
+        ],
     }
 
 
-def _classify(client: Client, sources: Sequence[Source], title: str) -> Prediction:
-    log.info("%s: classifying %d", title, len(sources))
-    with tqdm(total=len(sources), unit=" slices", disable=None, leave=False) as bar:
-        return client.classify(sources, study_per_folder=True, progress=bar.update)
+def _classify_folders(
+    client: RemoteClient, model: ModelInfo, entries: Sequence[Entry]
+) -> tuple[dict[str, SliceResult], list[tuple[Entry, Outcome]]]:
+    """Whole folders are sent, since slices beyond the lungs show that a scan is complete."""
+    results, studies = {}, []
+    for entry in tqdm(entries, unit=" folders", disable=None, leave=False):
+        found = _classify(client, model, list(entry.folder.sources()))
+        results |= {each.path: each for each in found.slices}
+        verdicts = found.studies
+        if any(mark.position is not None for mark in entry.folder.marks.values()):
+            placed = [_placed(each, entry.folder.mark_of(each.source)) for each in found.slices]
+            verdicts = [study for exam in client.judge(placed, model) for study in exam.studies]
+        outcome = partial(Outcome, entry.who, classes_allowed(entry.folder.label, model.classes))
+        # A folder whose slices were all refused has no study, and counts as wrong.
+        outcomes = [outcome(each.label, each.probabilities) for each in verdicts]
+        studies += [(entry, each) for each in outcomes or [outcome(None, None)]]
+    return results, studies
 
 
-def _answers(
-    entries: Sequence[Entry],
-    given: Iterable[tuple[str | None, dict[str, float] | None]],
-    classes: Sequence[str],
-) -> Answers:
-    labels, shares = zip(*given, strict=True)
-    unknown = dict.fromkeys(classes, 1 / len(classes))
-    return Answers(
-        np.array([classes.index(entry.folder.label) for entry in entries]),
-        np.array([classes.index(label) if label in classes else NO_ANSWER for label in labels]),
-        np.array([[(row or unknown)[name] for name in classes] for row in shares]),
-        np.array([entry.person for entry in entries]),
-    )
+def _classify(client: RemoteClient, model: ModelInfo, sources: Sequence[Source]) -> Prediction:
+    found = client.classify(sources, study_per_folder=True)
+    if found.model and found.model.id != model.id:
+        raise DataError("the server was updated meanwhile: evaluate again")
+    return found
 
 
-def _subgroups(
-    entries: Sequence[Entry], answers: Answers, classes: Sequence[str]
-) -> list[dict[str, Any]]:
+def _placed(result: SliceResult, mark: Mark) -> SliceResult:
+    """A picture's position is known to its table only."""
+    if result.record.position is not None:
+        return result
+    return replace(result, record=msgspec.structs.replace(result.record, position=mark.position))
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values)) if values else np.nan
+
+
+def _baselines(questions: Sequence[Question], others: Sequence[Question]) -> dict[str, float]:
+    asked = sum(len(each.truth) == 1 for each in questions)
+    known = [each for each in (*questions, *others) if len(each.truth) == 1]
+    if not asked:
+        return {}
+    truth = np.unique([each.truth[0] for each in known], return_inverse=True)[1]
+    shapes, people = [each.shape for each in known], [each.entry.who for each in known]
+    guesses = guess_from_size(np.array(shapes), truth, np.array(people), asked)
+    return {
+        "commonest class": float(np.bincount(truth[:asked]).max() / asked),
+        "image size alone": float(np.mean(guesses == truth[:asked])),
+    }
+
+
+def _subgroups(questions: Sequence[Question], slices: Sequence[Outcome]) -> list[dict[str, Any]]:
     """By class too, since a shortcut shows where a class meets an unusual value."""
-    groups = []
-    for column in entries[0].extra:
-        values = np.array([entry.extra[column] for entry in entries])
-        if len(np.unique(values)) > _MAX_SUBGROUPS:
-            log.info("the column %s has too many values to make subgroups", column)
-            continue
-        for value in np.unique(values):
-            for index, label in enumerate(classes):
-                own = answers[(values == value) & (answers.truth == index)]
-                if len(own.truth):
-                    counts = {"people": len(set(own.people)), "slices": len(own.truth)}
-                    accuracy = float(np.mean(own.predicted == index))
-                    groups.append(
-                        {
-                            "column": column,
-                            "value": str(value),
-                            "class": label,
-                            **counts,
-                            "accuracy": accuracy,
-                        }
-                    )
-    return groups
+    groups = defaultdict(list)
+    for question, outcome in zip(questions, slices, strict=True):
+        for column, value in question.entry.extra.items():
+            groups[column, value, " or ".join(outcome.truth)].append(outcome)
+    values = defaultdict(set)
+    for column, value, _ in groups:
+        values[column].add(value)
+    if varied := [column for column in values if len(values[column]) > _MAX_SUBGROUPS]:
+        log.info("too many values to make subgroups: %s", ", ".join(varied))
+    return [
+        {
+            "column": column,
+            "value": value,
+            "class": label,
+            "people": len({each.person for each in own}),
+            "slices": len(own),
+            "accuracy": _mean([each.right for each in own]),
+        }
+        for (column, value, label), own in sorted(groups.items())
+        if column not in varied
+    ]
 
 
-def _labels_changed(client: Client, labels: dict[Source, str | None]) -> dict[str, float]:
+def _labels_changed(client: RemoteClient, sample: Sequence[SliceResult]) -> dict[str, float]:
     def read(source: Source, name: str) -> bytes:
         return perturbed_file(read_slice(source.read()).grey, PERTURBATIONS[name])
 
     changed = {}
-    for name in PERTURBATIONS if labels else ():
-        expected = {
-            Source(source.path, source.folder, partial(read, source, name)): label
-            for source, label in labels.items()
-        }
-        results = _classify(client, list(expected), name).slices
-        changed[name] = float(np.mean([each.label != expected[each.source] for each in results]))
+    labels = {each.path: each.label for each in sample}
+    for name in PERTURBATIONS if sample else ():
+        log.info("%s: classifying %d", name, len(sample))
+        sources = [
+            Source(each.path, each.source.folder, partial(read, each.source, name))
+            for each in sorted(sample, key=lambda each: each.path)
+        ]
+        changed[name] = _mean(
+            [it.label != labels[it.path] for it in client.classify(sources).slices]
+        )
     return changed

@@ -10,7 +10,12 @@ from torch.nn import functional as F
 from covidnets.imaging.canvas import PADDING
 from covidnets.training.augment.draws import Draws
 
-_BLUR_RADIUS = 3
+_BLUR_RADIUS = 4
+# What lung windows make of air and of soft tissue, which some push past white.
+_AIR, _TISSUE = (0, 85), (200, 285)
+# A crop's width over its height, from pictures squashed into a square to broad chests.
+_ASPECTS = (0.9, 1.6)
+_MOST_RESHAPING = 1.5
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,9 @@ class Augmentation:
     zoom: tuple[float, float] = (0.9, 1.1)
     shift: float = 0.03
     stretch: float = 0
+    # The chances of drawing the crop's shape and the window afresh, since both name a source.
+    reshape: float = 0
+    rewindow: float = 0
     warp: float = 0
     # Cutting into each edge hides the crop's shape, which differs between screenshot tools.
     trim: float = 0
@@ -45,53 +53,77 @@ def augment(
 
     Gives [slices, views, height, width]. Two views show one position from unlike scanners.
     """
-    images = canvases.unsqueeze(1).float()
-    y, x = box_coordinates(images, boxes)
-    top, bottom, left, right = (draws.sometimes(settings.trim) for _ in range(4))
-    inside = (y >= top) & (y < 1 - bottom) & (x >= left) & (x < 1 - right)
+    images = resized(canvases, scale).unsqueeze(1)
+    shares = boxes / torch.tensor(canvases.shape[1:] * 2).to(boxes.device, non_blocking=True)
+    top, left, height, width = shares.T.reshape(4, -1, 1, 1, 1)
+    y = (_centres(images, 2).view(-1, 1) - top) / height
+    x = (_centres(images, 3) - left) / width
+    above, below, before, after = (draws.sometimes(settings.trim) for _ in range(4))
+    inside = (y >= above) & (y < 1 - below) & (x >= before) & (x < 1 - after)
     scanners = [draws, draws.opposite()] if twice else [draws]
-    images = torch.cat([_rescanned(images, settings, scanner) for scanner in scanners], 1)
-    images = _moved((images - PADDING) * inside, settings, draws)
-    if scale != 1:
-        images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
+    images = torch.cat([_rescanned(images, settings, scale, each) for each in scanners], 1)
+    images = _moved((images - PADDING) * inside, height, width, settings, draws)
     return torch.clamp(images + PADDING, 0, 255)
 
 
-def box_coordinates(images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's and each column's place in its slice, from 0 at one edge to 1 at the other."""
-    top, left, height, width = boxes.T.reshape(4, -1, 1, 1, 1)
-    y = (torch.arange(images.shape[2], device=images.device).view(-1, 1) - top) / height
-    x = (torch.arange(images.shape[3], device=images.device) - left) / width
-    return y, x
+def resized(canvases: Tensor, scale: float) -> Tensor:
+    if scale == 1:
+        return canvases.float()
+    images = canvases.float().unsqueeze(1)
+    return F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)[:, 0]
 
 
-def _rescanned(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
+def _centres(images: Tensor, axis: int) -> Tensor:
+    return (torch.arange(images.shape[axis], device=images.device) + 0.5) / images.shape[axis]
+
+
+def _rescanned(images: Tensor, settings: Augmentation, scale: float, draws: Draws) -> Tensor:
     """The same anatomy with another dose, reconstruction kernel, slice thickness and window."""
+    air, tissue = _levels(images)
     # Noise comes before the kernel, which gives it part of its grain.
-    grain = _blur(draws.noise(images.shape[2:]), draws.uniform(0, 1))
-    images = images + grain / grain.std((2, 3), keepdim=True) * draws.sometimes(settings.noise)
+    grain = _blur(draws.noise(images.shape[2:]), draws.uniform(0, scale))
+    noise = draws.sometimes(settings.noise * scale**0.5)
+    images = images + grain / grain.std((2, 3), keepdim=True) * noise
     # -1 is the blurred image, and positive amounts are unsharp masking.
     amount = torch.where(draws.chance(0.4), -1, draws.sometimes(settings.sharpen))
-    images = images + amount * (images - _blur(images, draws.uniform(0, settings.blur)))
+    images = images + amount * (images - _blur(images, draws.uniform(0, settings.blur * scale)))
     # Thicker slices show fainter vessels.
     coarse = F.interpolate(images, scale_factor=0.1, mode="area")
     around = F.interpolate(coarse, images.shape[2:], mode="bilinear")
     images = images + settings.local_contrast * draws.uniform(-1, 1) * (images - around)
+    rewindowed = draws.uniform(*_AIR).lerp(draws.uniform(*_TISSUE), (images - air) / (tissue - air))
+    images = torch.where(draws.chance(settings.rewindow), rewindowed, images)
     black, white = draws.uniform(*settings.black_level), draws.uniform(*settings.white_level)
     gamma: Tensor = settings.gamma ** draws.uniform(-1, 1)
     return 255 * ((images - black) / (white - black)).clamp(0, 1) ** gamma
 
 
-def _moved(images: Tensor, settings: Augmentation, draws: Draws) -> Tensor:
-    """Another build, position and crop."""
+def _levels(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The grey levels of air and soft tissue, away from the corners, which scanners fill."""
     height, width = images.shape[2:]
+    middle = images[..., height // 6 : -height // 6 : 3, width // 4 : -width // 4 : 3]
+    ordered = middle.flatten(1).sort().values[:, :, None, None, None]
+    air, tissue = (ordered[:, int(share * ordered.shape[1])] for share in (0.02, 0.9))
+    return air.clamp(max=_AIR[1]), tissue.clamp(min=_TISSUE[0])
+
+
+def _moved(
+    images: Tensor, high: Tensor, wide: Tensor, settings: Augmentation, draws: Draws
+) -> Tensor:
+    """Another build, position and crop. The slice fills the shares `high` and `wide` of it."""
+    height, width = images.shape[2:]
+    aspect = draws.uniform(*map(math.log, _ASPECTS)).exp()
+    wider = (aspect * high * height / (wide * width)).clamp(1 / _MOST_RESHAPING, _MOST_RESHAPING)
+    wider = torch.where(draws.chance(settings.reshape), wider, 1)
+    wider = wider * (1 + settings.stretch) ** draws.uniform(-1, 1)
+    # Whatever its new shape, the slice is first scaled to fit, as the server would.
+    down = torch.maximum(high, wide * wider) / draws.uniform(*settings.zoom)
+    across = torch.where(draws.chance(0.5), -1, 1) * down / wider
     angle = draws.uniform(-1, 1) * math.radians(settings.degrees)
-    zoom, stretch = draws.uniform(*settings.zoom), (1 + settings.stretch) ** draws.uniform(-1, 1)
-    across, down = torch.where(draws.chance(0.5), -1, 1) * stretch / zoom, 1 / (stretch * zoom)
     shift_x, shift_y = (2 * draws.uniform(-settings.shift, settings.shift) for _ in range(2))
     rows = [
-        *(angle.cos() * across, -angle.sin() * down * height / width, shift_x),
-        *(angle.sin() * across * width / height, angle.cos() * down, shift_y),
+        *(angle.cos() * across, -angle.sin() * across.abs() * height / width, shift_x),
+        *(angle.sin() * across.sign() * down * width / height, angle.cos() * down, shift_y),
     ]
     grid = F.affine_grid(torch.cat(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
     bends = draws.noise((height, width), height // 3, 2) * 2 * draws.sometimes(settings.warp)

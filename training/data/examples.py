@@ -1,111 +1,120 @@
-"""Slices decoded once, as the server would prepare them, and what a network makes of them."""
+"""Slices decoded once, as the server would prepare them, with what is known about each."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 from tqdm import tqdm
 
 from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.imaging.screen import Measures
-from covidnets.networks.architectures import Network
+from covidnets.imaging.prepare import Prepared
+from covidnets.scans.slices import Slice
+from covidnets.training.data.labels import classes_allowed, right_answers
 from covidnets.training.data.split_file import Entry
-from covidnets.verdict.rule import HEALTHY, Floats, Slices
+from covidnets.verdict.evidence import HEALTHY
+
+_NO_PIXELS = np.zeros((0, 0), np.uint8)
+
+
+class Targets(NamedTuple):
+    """What a network should say, with one row per slice."""
+
+    # [slices, classes]: true for each right answer, taking the patient's label at face value.
+    classes: Tensor
+    # The slices of a patient who may be ill share a number if nobody marked them. Otherwise -1.
+    bags: Tensor
+    # The opaque share of the lung, or NaN.
+    opacity: Tensor
+    # [slices, classes]: the probabilities of an ensemble to imitate, or zeros.
+    taught: Tensor
+
+    def of(self, rows: Tensor) -> "Targets":
+        return Targets(*(column[rows] for column in self))
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One row per slice. People and studies are numbered from 0."""
+    """One row per slice."""
 
     canvases: Tensor
     boxes: Tensor
-    labels: Tensor
-    people: Tensor
+    targets: Targets
+    # Numbers into `entries`, which has one for each study.
     studies: Tensor
-    # NaN for pictures.
-    positions: Tensor
+    entries: tuple[Entry, ...]
+    # Without their pixels.
+    slices: tuple[Slice, ...]
+    prepared: tuple[Prepared, ...]
     digests: frozenset[bytes]
-    measures: tuple[Measures, ...]
     classes: tuple[str, ...]
 
-    @property
-    def healthy(self) -> Tensor:
-        return torch.tensor([name == HEALTHY for name in self.classes])[self.labels]
+    def __len__(self) -> int:
+        return len(self.canvases)
 
-    def scored(self, probabilities: Floats, novelty: Floats | None = None) -> Slices:
-        """As the study rule reads them, given probabilities of shape [slices, members, classes]."""
-        lung = np.array([measures.lung for measures in self.measures])
-        novelty = np.zeros(len(lung)) if novelty is None else novelty
-        return Slices(probabilities, novelty, lung, self.positions.numpy())
+    @property
+    def sources(self) -> NDArray[np.str_]:
+        return np.array([entry.folder.source for entry in self.entries])[self.studies.numpy()]
+
+    @property
+    def people(self) -> NDArray[np.intp]:
+        names = [entry.who for entry in self.entries]
+        return np.unique(names, return_inverse=True)[1][self.studies.numpy()]
 
     def rows_by_study(self) -> list[NDArray[np.intp]]:
-        return [np.flatnonzero(self.studies == study) for study in np.unique(self.studies)]
+        return [np.flatnonzero(self.studies == study) for study in range(len(self.entries))]
 
 
 def load_examples(
     entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize, purpose: str
 ) -> Examples:
-    people: dict[str, int] = {}
     studies: dict[object, int] = {}
-    rows, digests, measures = [], set(), []
-    entries = [entry for entry in entries if entry.folder.label in classes]
+    rows, facts, owners = [], [], []
     for entry in tqdm(
         entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
     ):
-        for found in entry.folder.readable(size):
-            prepared, position = found.prepared, found.slice.position
-            rows.append(
+        label = entry.folder.label
+        for _, mark, found in entry.folder.slices(size) if classes_allowed(label, classes) else ():
+            if not found or not (right := right_answers(label, mark.shows_disease, classes)):
+                continue
+            if (study := studies.setdefault((entry.folder, found.scan), len(studies))) == len(
+                owners
+            ):
+                owners.append(entry)
+            clear = right == (HEALTHY,)
+            in_bag = HEALTHY in classes and not clear and mark.shows_disease is None
+            percent = (
+                (0 if clear else np.nan) if mark.opacity_percent is None else mark.opacity_percent
+            )
+            prepared, answers = found.prepared, [name in right for name in classes]
+            targets = answers, study if in_bag else -1, np.float32(percent / 100)
+            rows.append((prepared.canvas, astuple(prepared.box), study, *targets))
+            facts.append(
                 (
-                    prepared.canvas,
-                    astuple(prepared.box),
-                    classes.index(entry.folder.label),
-                    people.setdefault(entry.person, len(people)),
-                    studies.setdefault((entry.folder, found.scan), len(studies)),
-                    np.nan if position is None else position,
+                    replace(found.slice, grey=_NO_PIXELS),
+                    replace(prepared, canvas=_NO_PIXELS),
+                    found.digest,
                 )
             )
-            digests.add(found.digest)
-            measures.append(prepared.measures)
-    if missing := set(classes) - {classes[row[2]] for row in rows}:
+    shown = {name for row in rows for name, right in zip(classes, row[3], strict=True) if right}
+    if missing := set(classes) - shown:
         raise DataError(f"the {purpose} folders hold no slices of {', '.join(sorted(missing))}")
-    canvases, boxes, labels, persons, groups, positions = (
+    canvases, boxes, numbers, answers_by_row, bags, opacity = (
         torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
     )
+    slices, crops, digests = zip(*facts, strict=True)
     return Examples(
         canvases,
         boxes,
-        labels,
-        persons,
-        groups,
-        positions,
+        Targets(answers_by_row, bags, opacity, torch.zeros(answers_by_row.shape)),
+        numbers,
+        tuple(owners),
+        slices,
+        crops,
         frozenset(digests),
-        tuple(measures),
         tuple(classes),
     )
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-@torch.no_grad()
-def score(
-    network: Network, canvases: Tensor, scale: float = 1
-) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
-    """Probabilities and pooled features."""
-    device = best_device()
-    network.eval().to(device)
-    parts = []
-    # On a CPU, small batches stay in the cache.
-    for batch in torch.split(canvases, 256 if device.type == "cuda" else 2):
-        images = batch.to(device).unsqueeze(1).float()
-        if scale != 1:
-            images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
-        parts.append(network.features(images.squeeze(1)))
-    features = torch.cat(parts)
-    return network.classifier(features).double().softmax(1).cpu().numpy(), features.cpu().numpy()

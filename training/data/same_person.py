@@ -1,6 +1,6 @@
-"""Finding folders that show the same person, often one scan in two windows or crops."""
+"""Finding folders that show the same person, by Patient ID or as one scan in two windows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import cv2
@@ -26,11 +26,12 @@ def find_people(folders: Sequence[Folder]) -> list[list[Folder]]:
         _signatures(folder)
         for folder in tqdm(folders, "comparing", unit=" folders", disable=None, leave=False)
     ]
+    ids = patient_ids(folders)
     pairs = [
         (first, second)
         for first, ours in enumerate(signatures)
         for second, theirs in enumerate(signatures[: first + 1])
-        if first == second or _likeness(ours, theirs) > _SAME_PERSON
+        if first == second or ids[first] & ids[second] or _likeness(ours, theirs) > _SAME_PERSON
     ]
     _, person_of = connected_components(coo_array((np.ones(len(pairs)), tuple(np.array(pairs).T))))
     people = defaultdict(list)
@@ -38,6 +39,14 @@ def find_people(folders: Sequence[Folder]) -> list[list[Folder]]:
         if len(slices):
             people[person].append(folder)
     return list(people.values())
+
+
+def patient_ids(folders: Sequence[Folder]) -> list[set[str]]:
+    """Each folder's DICOM Patient IDs, but for one that an anonymiser gave to most folders."""
+    found = [{source.header.patient_id for source in each.sources()} - {""} for each in folders]
+    counts = Counter(each for ids in found for each in ids)
+    usual = max(2, sum(map(bool, found)) / 2)
+    return [{each for each in ids if counts[each] <= usual} for ids in found]
 
 
 def _likeness(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Shares = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 # The answer for a refused slice or an uncertain study, which counts as wrong.
@@ -23,7 +23,7 @@ class Answers:
 
     truth: Integers
     predicted: Integers
-    probabilities: Floats
+    probabilities: Shares
     people: NDArray[Any]
 
     def __getitem__(self, rows: NDArray[Any]) -> "Answers":
@@ -38,7 +38,7 @@ def confusion(answers: Answers) -> Integers:
     return matrix
 
 
-def roc(positive: NDArray[np.bool_], scores: Floats) -> tuple[Floats, Floats]:
+def roc(positive: NDArray[np.bool_], scores: Shares) -> tuple[Shares, Shares]:
     """False and true positive rates, with one point for each distinct score."""
     order = np.argsort(-scores)
     ends = np.append(np.diff(scores[order]) != 0, True)
@@ -46,7 +46,7 @@ def roc(positive: NDArray[np.bool_], scores: Floats) -> tuple[Floats, Floats]:
     return _ratio(false, false[-1]), _ratio(true, true[-1])
 
 
-def per_class(answers: Answers) -> dict[str, Floats]:
+def per_class(answers: Answers) -> dict[str, Shares]:
     """NaN where a class is absent, so that its metrics stay out of the macro averages."""
     matrix = confusion(answers)
     hits, actual, called = matrix.diagonal(), matrix.sum(1), matrix.sum(0)[:-1]
@@ -111,6 +111,6 @@ def summarise(answers: Answers, classes: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _ratio(part: Any, whole: Any) -> Floats:
+def _ratio(part: Any, whole: Any) -> Shares:
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(np.divide(part, whole, dtype=np.float64))

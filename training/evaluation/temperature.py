@@ -6,8 +6,9 @@ from scipy.optimize import minimize_scalar
 
 from covidnets.networks.architectures import Network
 from covidnets.probability import softmax
-from covidnets.training.data.examples import Examples, score
-from covidnets.verdict.rule import log_of
+from covidnets.training.data.examples import Examples
+from covidnets.training.scoring import score
+from covidnets.verdict.evidence import HEALTHY
 
 
 def fit_temperature(network: Network, validation: Examples) -> float:
@@ -15,11 +16,15 @@ def fit_temperature(network: Network, validation: Examples) -> float:
 
     No label changes, and every engine then gives the same calibrated probabilities.
     """
-    logs, labels = log_of(score(network, validation.canvases)[0]), validation.labels.numpy()
+    logs = np.log(score(network, validation.canvases).probabilities.clip(1e-12))
+    right = validation.targets.classes.numpy().copy()
+    if HEALTHY in validation.classes:
+        # Whether an unmarked slice is clear is not known, so neither answer counts as wrong.
+        right[validation.targets.bags >= 0, validation.classes.index(HEALTHY)] = True
     people = len(np.unique(validation.people))
 
     def loss(log_temperature: float) -> float:
-        found = log_of(softmax(logs / np.exp(log_temperature)))[np.arange(len(labels)), labels]
+        found = np.log((softmax(logs / np.exp(log_temperature)) * right).sum(1).clip(1e-12))
         # One person's slices are hardly independent, and few people should change little.
         return float(-people * found.mean() + log_temperature**2 / 2)
 

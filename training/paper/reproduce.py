@@ -10,20 +10,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from covidnets.errors import DataError
 from covidnets.files import sha256_of, write_atomically
 from covidnets.networks.architectures import Network
 from covidnets.networks.checkpoint import Checkpoint, load_ensemble
 from covidnets.training import ranks
-from covidnets.training.data.examples import Examples, load_examples, score
-from covidnets.training.data.folders import classes_of
+from covidnets.training.data.data_sets import of_task
+from covidnets.training.data.examples import Examples, load_examples
+from covidnets.training.data.labels import classes_of
 from covidnets.training.data.split_file import Entry
-from covidnets.training.evaluation.metrics import Answers, summarise
+from covidnets.training.evaluation.metrics import summarise
+from covidnets.training.evaluation.outcomes import answers_of
+from covidnets.training.evaluation.records import forced_outcomes
 from covidnets.training.paper.published import ENSEMBLES, NETWORKS, TASKS
 from covidnets.training.paper.report import draw_task, write_report
+from covidnets.training.scoring import score
 from covidnets.training.train import Settings, train_networks
-from covidnets.verdict.rule import Floats, weigh
 
 
 def reproduce(
@@ -31,8 +35,8 @@ def reproduce(
 ) -> None:
     """Train what `output` does not yet hold. After each task, report on all that it holds."""
     for task in tasks:
-        classes = classes_of([entry.folder for entry in entries], TASKS[task])
-        train_networks(entries, classes, settings, output / task)
+        classes = classes_of((entry.folder.label for entry in entries), TASKS[task])
+        train_networks(of_task(entries, classes), classes, settings, output / task)
         with ranks.first_rank_only() as first:
             if first:
                 _report(entries, output)
@@ -49,8 +53,10 @@ def _report(entries: Sequence[Entry], output: Path) -> None:
             continue
         checkpoints = load_ensemble(paths)
         classes, canvas = checkpoints[0].classes, checkpoints[0].canvas
-        test = load_examples([entry for entry in entries if entry.test], classes, canvas, "test")
-        results[task] = _score_task(paths, test, classes)
+        test = load_examples(
+            [entry for entry in of_task(entries, classes) if entry.test], classes, canvas, "test"
+        )
+        results[task] = _score_task(paths, test)
         for path, checkpoint in zip(paths, checkpoints, strict=True):
             results[task][path.stem]["training"] = checkpoint.training
             if path.stem not in costs:
@@ -58,23 +64,26 @@ def _report(entries: Sequence[Entry], output: Path) -> None:
     write_report(results, costs, output)
 
 
-def _score_task(paths: Sequence[Path], test: Examples, classes: Sequence[str]) -> dict[str, Any]:
+def _score_task(paths: Sequence[Path], test: Examples) -> dict[str, Any]:
     scores = {path.stem: _test_probabilities(path, test) for path in paths}
     for name, members in ENSEMBLES.items():
         if set(members) <= set(scores):
             scores[name] = np.mean([scores[member] for member in members], 0)
-    by_slice = {name: _by_slice(found, test) for name, found in scores.items()}
-    draw_task(by_slice, classes, paths[0].parent)
+    answers = {
+        name: [answers_of(each, test.classes) for each in forced_outcomes(test, found)]
+        for name, found in scores.items()
+    }
+    draw_task({name: both[0] for name, both in answers.items()}, test.classes, paths[0].parent)
     return {
         name: {
-            "slices": summarise(answers, classes),
-            "patients": summarise(_by_study(answers, test, classes), classes),
+            "slices": summarise(slices, test.classes),
+            "patients": summarise(studies, test.classes),
         }
-        for name, answers in by_slice.items()
+        for name, (slices, studies) in answers.items()
     }
 
 
-def _test_probabilities(path: Path, test: Examples) -> Floats:
+def _test_probabilities(path: Path, test: Examples) -> NDArray[np.float64]:
     """Kept beside the checkpoint, so that resuming does not score the test patients again."""
     content = hashlib.sha256(test.canvases.numpy().data).hexdigest()[:8]
     kept = path.with_name(f"{path.stem}-{sha256_of(path)[:8]}-{content}.npy")
@@ -85,28 +94,16 @@ def _test_probabilities(path: Path, test: Examples) -> Floats:
                 f"{path} was trained on test slices: the split has a person on both sides"
             )
         buffer = io.BytesIO()
-        np.save(buffer, score(checkpoint.network, test.canvases)[0])
+        np.save(buffer, score(checkpoint.network, test.canvases, exact=True).probabilities)
         write_atomically(kept, buffer.getvalue())
     return np.asarray(np.load(kept))
-
-
-def _by_slice(probabilities: Floats, test: Examples) -> Answers:
-    return Answers(test.labels.numpy(), probabilities.argmax(1), probabilities, test.people.numpy())
-
-
-def _by_study(slices: Answers, test: Examples, classes: Sequence[str]) -> Answers:
-    """The server's study rule, without its calibration and its option of being uncertain."""
-    rows, scored = test.rows_by_study(), test.scored(slices.probabilities[:, None])
-    pooled = np.array([weigh(scored[own], classes).pooled for own in rows])
-    first = slices[np.array([own[0] for own in rows])]
-    return Answers(first.truth, pooled.argmax(1), pooled, first.people)
 
 
 def _cost(network: Network, test: Examples) -> dict[str, Any]:
     seconds = []
     for _ in range(9):
         started = time.perf_counter()
-        score(network, test.canvases[:1])
+        score(network, test.canvases[:1], exact=True)
         seconds.append(time.perf_counter() - started)
     gpu = torch.cuda.is_available()
     return {
