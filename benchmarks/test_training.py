@@ -4,6 +4,7 @@ import io
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import cycle
 from multiprocessing import get_context
 from statistics import median
 from unittest.mock import patch
@@ -16,21 +17,23 @@ from torchvision.transforms import v2
 from benchmarks.load import pictures
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
-from covidnets.imaging.screen import Measures
 from covidnets.networks.architectures import IMAGENET_MEAN, IMAGENET_STD, Network
 from covidnets.server.cores import available_cores
 from covidnets.training import loop
-from covidnets.training.data.examples import Examples, best_device
+from covidnets.training.data.examples import load_examples
+from covidnets.training.data.folders import Folder
+from covidnets.training.data.split_file import Entry
 from covidnets.training.feed import Feed
 from covidnets.training.recipes import RECIPES
-from tests.models import CLASSES, PAIR, canvases_of
+from covidnets.training.scoring import best_device
+from tests.models import CLASSES, PAIR
 
 ROUNDS = 3
 # As the plain loop has.
 ONE_VIEW = replace(RECIPES["default"], consistency=0)
 BATCH = ONE_VIEW.batch_size
 # On a CPU, loader processes would only take cores from the network.
-SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (3 * BATCH, 0)
+SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (BATCH, 0)
 
 
 def plain_epoch(architecture, _):
@@ -73,12 +76,13 @@ def plain_epoch(architecture, _):
 
 
 def our_epoch(architecture, folder, recipe=ONE_VIEW):
-    rows = torch.arange(SLICES)
-    canvases = torch.from_numpy(canvases_of(pictures(), CanvasSize()))[rows % len(pictures())]
-    boxes = torch.tensor([[0, 0, 253, 349]] * SLICES)
-    measures = (Measures(brightness=225),) * SLICES
-    examples = Examples(canvases, boxes, rows % 3, rows, rows, rows, frozenset(), measures, CLASSES)
-    recipe = replace(recipe, epochs=1, scales=(1,))
+    patients = [Entry(Folder(folder / name, name, name), name, False) for name in CLASSES]
+    for patient in patients:
+        patient.folder.path.mkdir(exist_ok=True)
+        for index, file in zip(range(64), cycle(pictures())):
+            (patient.folder.path / f"{index}.png").write_bytes(file)
+    examples = load_examples(patients, CLASSES, CanvasSize(), "training")
+    recipe = replace(recipe, epochs=SLICES / len(examples), scales=(1,))
     network = Network(architecture, 3)
     (folder / "state").unlink(missing_ok=True)  # Or a slow round would resume the last one.
     # A run sets up its feed once, however many epochs it has.

@@ -1,20 +1,9 @@
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.torch import save_file
 
-from covidnets.imaging.phantom import draw_phantom
-
-
-def person(seed):
-    """Phantoms share one build, so each is bent a little to make it somebody else."""
-    bends = np.random.default_rng(seed).normal(0, 8, (5, 5, 2)).astype(np.float32)
-    grid = np.dstack(np.meshgrid(*[np.arange(512, dtype=np.float32)] * 2))
-    grid += cv2.resize(bends, (512, 512), interpolation=cv2.INTER_CUBIC)
-    return cv2.remap(
-        draw_phantom(seed), grid, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE
-    )
+from tests.training.people import person
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +32,27 @@ def data(tmp_path_factory):
     (folder / "shortcut.lnk").write_bytes(b"L\0\0\0")
     (root / "split.csv").write_text("\n".join(rows) + "\n")
     return root
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """A slice table of two clinics. Four people of each class validate, beside one in `data`."""
+    root = tmp_path_factory.mktemp("clinics")
+    rows = ["path,source,person,label,split,fold,position_mm,shows_disease,opacity_percent"]
+    people = [(label, "train,0") for label in ("covid", "healthy", "other") for _ in range(4)]
+    labels = ("covid", "healthy", "other", "not-covid")
+    people += [(label, side) for side in ("train,1", "test,") for label in labels]
+    for index, (label, side) in enumerate(people):
+        source = "south" if label == "not-covid" else "north"
+        (root / str(index)).mkdir()
+        grey = person(300 + 2 * index + (label in ("covid", "other")))[::2, ::2]
+        marks = {"covid": ("yes,30", "no,"), "other": ("yes,", ",")}.get(label, (",", ","))
+        for number, mark in enumerate(marks):
+            Image.fromarray(np.roll(grey, number, 1)).save(root / f"{index}/{number}.png")
+            position = 10 * number if source == "south" else ""
+            rows.append(f"{index}/{number}.png,{source},p{index},{label},{side},{position},{mark}")
+    (root / "slices.csv").write_text("\n".join(rows) + "\n")
+    return root / "slices.csv"
 
 
 @pytest.fixture(scope="session")

@@ -7,17 +7,20 @@ from PIL import Image
 
 from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.training.data.data_sets import divide
 from covidnets.training.data.examples import load_examples
-from covidnets.training.data.folders import classes_of, find_folders, read_folders
+from covidnets.training.data.folders import find_folders
+from covidnets.training.data.labels import classes_of
 from covidnets.training.data.same_person import find_people
 from covidnets.training.data.split_file import Entry, read_split, write_split
 from covidnets.training.data.splitting import make_split
 from tests import samples as scans
+from tests.training.people import person
 
 
 def test_the_download_is_read_with_its_traps(data):
     folders = find_folders(data)
-    assert classes_of(folders) == ("covid", "healthy", "other")
+    assert classes_of(each.label for each in folders) == ("covid", "healthy", "other")
     assert [len(list(folder.readable())) for folder in folders] == [2] * 12
 
 
@@ -67,8 +70,8 @@ def test_refused_scanner_slices_count_within_the_lungs_and_where_none_passes(tmp
     ):
         solid = scans.ct_dataset(np.zeros((512, 512), np.int16), position, "one")
         (tmp_path / f"{name}.dcm").write_bytes(scans.dicom_bytes(solid))
-    counted = read_folders(find_folders(tmp_path))
-    assert [(Path(source.path).stem, bool(found)) for _, source, found in counted] == [
+    counted = [each for folder in find_folders(tmp_path) for each in folder.slices()]
+    assert [(Path(source.path).stem, bool(found)) for source, _, found in counted] == [
         ("IM0001", True),
         ("IM0002", True),
         ("inside", True),
@@ -96,6 +99,34 @@ def test_a_person_in_another_window_and_size_stays_on_one_side(data, tmp_path):
     assert [(each.folder, each.test, each.fold) for each in read] == [
         (each.folder, each.test, each.fold) for each in entries
     ]
+
+
+def visits(root, patient_ids):
+    """A folder for each ID. No two show the same chest."""
+    for index, patient in enumerate(patient_ids):
+        (folder := root / f"covid/visit{index}").mkdir(parents=True)
+        hounsfield = (person(index).astype(np.int16) * 6.25 - 1400).astype(np.int16)
+        scan = scans.ct_dataset(hounsfield.clip(-1024), 0, f"visit{index}", PatientID=patient)
+        (folder / "1.dcm").write_bytes(scans.dicom_bytes(scan))
+    return find_folders(root)
+
+
+def test_visits_with_one_patient_id_are_one_person_but_a_placeholder_joins_nobody(tmp_path):
+    first, second, third, fourth = visits(tmp_path / "real", "ABAC")
+    assert find_people([first, second, third, fourth]) == [[first, third], [second], [fourth]]
+    assert len(find_people(visits(tmp_path / "anonymous", ["ANON"] * 4))) == 4
+    leaking = [Entry(first, "1", False, 0), Entry(second, "2", False, 1), Entry(third, "3", True)]
+    with pytest.raises(DataError, match="visit2 has the Patient ID of a folder on another side"):
+        divide(leaking, 0)
+
+
+@pytest.mark.parametrize("column", ["patient", "patient_id", "Person ID", "PatientID", "Subject"])
+def test_a_person_column_by_another_name_is_checked_for_leaks(data, tmp_path, column):
+    text = (data / "split.csv").read_text().replace("person", column)
+    text = text.replace("Covid,Covid/Patient (4),", "Covid,Covid/Patient,")
+    (tmp_path / "split.csv").write_text(text)
+    with pytest.raises(DataError, match="two splits or folds"):
+        read_split(tmp_path / "split.csv", find_folders(data))
 
 
 def test_the_known_repeats_in_the_papers_data_are_found(real_data):

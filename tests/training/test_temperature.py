@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from covidnets.training.data.examples import score
+from covidnets.training import scoring
 from covidnets.training.evaluation.temperature import fit_temperature
 
 
@@ -14,19 +14,25 @@ class Told(torch.nn.Module):
         super().__init__()
         self.classifier = torch.nn.Linear(2, 2)
         self.classifier.load_state_dict({"weight": torch.eye(2), "bias": torch.tensor([0.5, 0])})
+        self.opacity = None
 
-    def features(self, canvases):
-        return canvases[:, 0]
+
+@pytest.fixture(autouse=True)
+def _features_are_the_first_row(monkeypatch):
+    monkeypatch.setattr(scoring, "quick_features", lambda _, canvases: canvases[:, 0])
 
 
 def confidence_after(margin, right, people):
     canvases, network = torch.tensor([[[margin - 0.5, 0.0]]] * 200), Told()
     labels = (torch.arange(200) >= 200 * right).long()
     validation = SimpleNamespace(
-        canvases=canvases, labels=labels, people=torch.arange(200) % people
+        canvases=canvases,
+        classes=("covid", "other"),
+        targets=SimpleNamespace(classes=torch.eye(2).bool()[labels]),
+        people=torch.arange(200) % people,
     )
     fit_temperature(network, validation)
-    return score(network, canvases[:1])[0][0, 0]
+    return scoring.score(network, canvases[:1])[0][0, 0]
 
 
 @pytest.mark.parametrize("margin", [0.7, 4])

@@ -8,7 +8,6 @@ import sys
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,11 +20,12 @@ from covidnets.networks.architectures import Network
 from covidnets.networks.checkpoint import Checkpoint
 from covidnets.training import loop
 from covidnets.training.augment.acquisition import Augmentation
-from covidnets.training.data.examples import load_examples, score
+from covidnets.training.data.examples import load_examples
 from covidnets.training.data.folders import find_folders
 from covidnets.training.data.split_file import read_split
 from covidnets.training.recipes import RECIPES
-from covidnets.training.train import Settings, _fingerprint
+from covidnets.training.scoring import score
+from covidnets.verdict.calibration import Calibration
 from tests.servers import free_ports
 
 
@@ -60,22 +60,22 @@ def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path)
         each for each in read_split(data / "split.csv", find_folders(data)) if each.fold == 0
     ]
     examples = load_examples(entries, ("covid", "healthy", "other"), CanvasSize(32, 32), "training")
+    labels = examples.targets.classes.int().argmax(1)
     examples = replace(
-        examples, canvases=examples.canvases // 8 + 100 * examples.labels.byte().view(-1, 1, 1)
+        examples, canvases=examples.canvases // 8 + 100 * labels.byte().view(-1, 1, 1)
     )
     recipe = replace(
         RECIPES[name],
-        epochs=30,
+        epochs=40,
         learning_rate=3e-3,
         scales=(1,),
         augmentation=Augmentation(),
-        painting=None,
     )
     torch.manual_seed(0)
     network = Network("covid_densenet", 3)
     before = {key: value.clone() for key, value in network.frozen.state_dict().items()}
     loop.fit(network, examples, examples, recipe, 0, loop.SavedState(tmp_path / "state", ""))
-    assert score(network, examples.canvases)[0].argmax(1).tolist() == examples.labels.tolist()
+    assert score(network, examples.canvases)[0].argmax(1).tolist() == labels.tolist()
     changed = {
         key.split(".")[-1]
         for key, value in network.frozen.state_dict().items()
@@ -159,24 +159,8 @@ def test_fine_tuning_refuses_a_start_that_leaks_or_is_missing(data, trained, tmp
     assert "needs one covid_resnet checkpoint and holds 0" in capsys.readouterr().err
 
 
-def test_a_stored_run_of_the_papers_recipe_keeps_its_fingerprint():
-    examples = SimpleNamespace(**dict.fromkeys(("canvases", "labels", "people"), torch.arange(3)))
-    found = _fingerprint("covid_resnet", examples, Settings(RECIPES["paper"], ()), None)
-    assert found == "13461b380c4962d2cc21fbe79b2c2c877cc4675ec736c37578f658c035762ee7"
-
-
-def test_a_run_that_paints_is_known_by_its_class_names():
-    columns = dict.fromkeys(("canvases", "labels", "people"), torch.arange(3))
-    settings = Settings(RECIPES["default"], ())
-    found = {
-        _fingerprint("covid_resnet", SimpleNamespace(classes=names, **columns), settings, None)
-        for names in (("healthy", "other"), ("healthy", "pneumonia"))
-    }
-    assert len(found) == 2
-
-
 def test_the_default_batch_grows_to_feed_every_process(options, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "8")
+    monkeypatch.setenv("WORLD_SIZE", "16")
     batches = []
     monkeypatch.setattr(
         "covidnets.commands.training.train",
@@ -184,7 +168,7 @@ def test_the_default_batch_grows_to_feed_every_process(options, monkeypatch):
             lambda given: batches.append(training._settings(given).recipe.batch_size)
         ),
     )
-    assert (main(["train", options[0]]), batches) == (0, [16])
+    assert (main(["train", options[0]]), batches) == (0, [32])
 
 
 def test_a_checkpoint_holds_no_names(trained):
@@ -198,10 +182,71 @@ def test_evaluate_scores_test_folders_through_the_server(data, trained, tmp_path
     assert main([*arguments, f"--output={tmp_path}/report.json", "--perturbed=2"]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["slices"]["count"], report["studies"]["count"]) == (6, 3)
-    assert report["model"]["calibration_sha256"]
+    assert not report["model"]["calibration_sha256"], "three studies are too few to calibrate on"
     assert [(group["value"], group["slices"]) for group in report["subgroups"]] == [("B", 2)] * 3
     assert len(report["labels_changed"]) == 7
     assert "image size alone" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def pooled(train, table, tmp_path_factory):
+    """Trained on the folders and the table together."""
+    output = tmp_path_factory.mktemp("pooled")
+    assert main(["train", str(table), *train[1:], f"--output={output}"]) == 0
+    return output
+
+
+def test_only_data_with_opacity_estimates_gives_that_output(trained, pooled):
+    networks = (Checkpoint.load(run / "covid_densenet.safetensors") for run in (trained, pooled))
+    without, learnt = (each.network.opacity for each in networks)
+    assert without is None
+    assert learnt.weight.abs().sum() > 0
+
+
+def test_evaluate_reports_each_source_apart(data, table, pooled, tmp_path, capsys):
+    arguments = ["evaluate", str(table), str(pooled), f"--also={data}", f"--split={data}/split.csv"]
+    assert main([*arguments, f"--output={tmp_path}/report.json", "--perturbed=0"]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["model"]["calibration_sha256"]
+    north, south, folders = report["sources"].values()
+    counts = {truth: sum(row.values()) for truth, row in north["slices"]["called"].items()}
+    assert counts == {"covid": 1, "healthy": 3, "other": 2}
+    assert 0 < north["opacity_error"] <= 70
+    assert list(south["studies"]["called"]) == ["healthy or other"]
+    assert (south["opacity_error"], folders["studies"]["count"]) == (None, 3)
+    assert (report["slices"]["count"], len(report["cases"])) == (12, 7)
+    assert "south healthy or other" in capsys.readouterr().out
+
+
+def test_calibrate_repeats_the_runs_calibration_and_never_overwrites_it(
+    data, table, pooled, tmp_path, capsys
+):
+    command = ["calibrate", str(table), str(pooled), f"--also={data}", f"--split={data}/split.csv"]
+    assert main(command) == 2
+    assert "already exists" in capsys.readouterr().err
+    assert main([*command, f"--output={tmp_path}/again"]) == 0
+    (first,) = pooled.glob("*.calibration")
+    assert Calibration.load(tmp_path / "again").rule == Calibration.load(first).rule
+    assert main([*command[:3], f"--output={tmp_path}/few"]) == 1
+    assert "at least 5 people of each class" in capsys.readouterr().err
+
+
+def test_a_student_gets_its_teachers_answers_and_their_slices(train, pooled, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("covidnets.training.train.fit", lambda _, slices, *__: shown.append(slices))
+    command = [*train, f"--output={tmp_path}", "--canvas", "64", "64", f"--teachers={pooled}"]
+    assert main(command) == 0
+    student, teacher = (
+        Checkpoint.load(it / "covid_densenet.safetensors") for it in (tmp_path, pooled)
+    )
+    entries = read_split(Path(train[2].removeprefix("--split=")), find_folders(Path(train[1])))
+    entries = [each for each in entries if each.fold]
+    theirs = load_examples(entries, teacher.classes, teacher.canvas, "")
+    expected = score(teacher.network, theirs.canvases).probabilities
+    assert shown[0].targets.taught.numpy() == pytest.approx(expected, abs=1e-5)
+    assert student.training_slices == teacher.training_slices
+    assert student.network.opacity
+    assert main([*command, "--fold=1"]) == 1, "the teacher was trained on that fold"
 
 
 def test_slices_that_were_trained_on_are_refused(data, trained, capsys):
@@ -244,10 +289,12 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("epoch 2/2") == len(list(tmp_path.glob("*.calibration"))) == 1
+    assert result.stderr.count("epoch 2/2") == result.stderr.count("stays uncalibrated") == 1
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["weights"], second["weights"])
-    assert first["batch sizes"] == second["batch sizes"] == [2] * 4 + [2 * 2] * 2  # two views
+    assert (
+        first["batch sizes"] == second["batch sizes"] == [2] * 5 + [2 * 2]
+    )  # two views at the end
     together, alone = (
         load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
     )
