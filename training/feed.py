@@ -81,7 +81,7 @@ def _weights(examples: Examples, recipe: Recipe) -> Tensor:
     weights = people.bincount()[people] ** -0.5
     weights *= (kinds.bincount() ** _SOURCE_POWER / kinds.bincount(weights))[kinds]
     # The server shows the networks nothing that the screen turns away, but the screen can err.
-    weights[[not passes(each.measures, ScreenLimits()) for each in examples.prepared]] *= 0.1
+    weights[[not passes(each.measures, ScreenLimits()) for each in examples.prepared]] *= 0.3
     shares = answers / answers.sum(1, keepdim=True)
     weights *= shares @ (1 / (weights @ shares))
     # Drawing one slice of a bag brings others, which teach less.
