@@ -1,6 +1,7 @@
 # Add to compose.yaml with a second -f.
 services:
   covidnets:
+    environment: !reset {}
     deploy:
       resources:
         reservations:

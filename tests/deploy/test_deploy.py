@@ -21,6 +21,7 @@ EVERYTHING = [
     "tls.mutual=true",
     "checkpoints.claim=weights",
 ]
+SPARE_GPU = "rollingUpdate.maxSurge=1,rollingUpdate.maxUnavailable=0"
 
 
 def installed(name):
@@ -52,6 +53,28 @@ def test_the_chart_runs_commands_that_exist_as_a_user_that_is_not_root(settings)
         }
 
 
+@pytest.mark.parametrize(
+    ("settings", "sees_gpus", "surge"),
+    [
+        ([], False, 1),
+        ([r"resources.limits.nvidia\.com/gpu=0"], False, 1),
+        ([r"resources.limits.nvidia\.com/gpu=1"], True, 0),
+        ([r"resources.limits.nvidia\.com/mig-1g\.10gb=1"], True, 0),
+        ([r"resources.limits.nvidia\.com/gpu=1", SPARE_GPU], True, 1),
+    ],
+)
+def test_a_pod_sees_only_gpus_it_asked_for_and_upgrades_without_a_spare(settings, sees_gpus, surge):
+    deployment = render(settings)["Deployment", "ct-covidnets"]["spec"]
+    update = deployment["strategy"]["rollingUpdate"]
+    assert update == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+    pod, hidden = (
+        deployment["template"]["spec"],
+        {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
+    )
+    for container in (*pod["initContainers"], *pod["containers"]):
+        assert container.get("env") == (None if sees_gpus else [hidden])
+
+
 def test_the_charts_probes_pass_on_a_real_server(server):
     (container,) = render([])["Deployment", "ct-covidnets"]["spec"]["template"]["spec"][
         "containers"
@@ -69,14 +92,16 @@ def test_with_tls_the_chart_offers_no_plain_http_and_scales_on_the_adapters_metr
     assert metric["pods"]["metric"]["name"] == adapter_rule()["name"]["as"]
 
 
-def test_compose_publishes_on_loopback_with_enough_shared_memory():
-    files = ["-f", DEPLOY / "compose.yaml", "-f", DEPLOY / "compose.gpu.yaml"]
-    service = json.loads(tool("docker-compose", *files, "config", "--format=json"))["services"][
-        "covidnets"
-    ]
-    assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
-    assert int(service["shm_size"]) >= 1 << 30
-    assert Path(service["build"]["context"], service["build"]["dockerfile"]).exists()
+@pytest.mark.parametrize("gpu", [False, True])
+def test_compose_publishes_on_loopback_and_shows_a_gpu_only_on_request(gpu):
+    files = [f"--file={DEPLOY / name}" for name in ["compose.yaml", "compose.gpu.yaml"][: 1 + gpu]]
+    config = tool("docker-compose", *files, "--profile=listener", "config", "--format=json")
+    server, listener = (json.loads(config)["services"][name] for name in ("covidnets", "listener"))
+    assert {port["host_ip"] for port in (*server["ports"], *listener["ports"])} == {"127.0.0.1"}
+    assert int(server["shm_size"]) >= 1 << 30
+    assert Path(server["build"]["context"], server["build"]["dockerfile"]).exists()
+    assert server.get("environment") == (None if gpu else {"NVIDIA_VISIBLE_DEVICES": "void"})
+    assert build_parser().parse_args(listener["command"]).output == Path("/results")
 
 
 def adapter_rule():

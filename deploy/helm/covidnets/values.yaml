@@ -17,6 +17,10 @@ resources:
     memory: 4Gi
 sharedMemory: 1Gi
 
+# By default an upgrade starts a new pod before it stops an old one. With a GPU it stops one first,
+# since a pod without a free GPU stays Pending. With one to spare: {maxSurge: 1, maxUnavailable: 0}.
+rollingUpdate: {}
+
 # A PersistentVolumeClaim that holds checkpoints to serve instead of the shipped ones.
 checkpoints:
   claim: ""

@@ -7,6 +7,13 @@ app.kubernetes.io/name: covidnets
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* Not empty if the pod asks for a whole, shared or partitioned GPU. */}}
+{{- define "covidnets.gpu" -}}
+{{- range $name, $count := .Values.resources.limits }}
+{{- if and (hasPrefix "nvidia.com/" $name) (int $count) }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* With TLS, the HTTP port listens on the pod's loopback only, out of the kubelet's reach. */}}
 {{- define "covidnets.probe" -}}
 {{- if .tls -}}
@@ -23,6 +30,11 @@ timeoutSeconds: 3
 {{- define "covidnets.container" -}}
 image: {{ printf "%s:%v" .Values.image.repository .Values.image.tag | quote }}
 resources: {{- toYaml .Values.resources | nindent 2 }}
+{{- if not (include "covidnets.gpu" .) }}
+{{- /* NVIDIA's image asks for all of a node's GPUs, whatever the pod has requested. */}}
+env:
+  - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+{{- end }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -12,7 +12,9 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- $spare := not (include "covidnets.gpu" .) }}
+    {{- $default := dict "maxSurge" (ternary 1 0 $spare) "maxUnavailable" (ternary 0 1 $spare) }}
+    rollingUpdate: {{ toJson (.Values.rollingUpdate | default $default) }}
   selector:
     matchLabels: {{- include "covidnets.labels" . | nindent 6 }}
   template:
