@@ -98,7 +98,7 @@ def _body_from_edge_to_edge(solid: Mask) -> Mask:
     corners = np.bincount(labels[[0, 0, -1, -1], [0, -1, 0, -1]], minlength=count)
     is_air = (5 * inner < sizes) | (corners > (sizes > _CORNER_AIR * solid.size))
     is_air[0] = False
-    return np.asarray((~is_air).view(np.uint8).take(labels))
+    return np.asarray((~is_air).view(np.uint8).take(np.asarray(labels, np.int32)))
 
 
 def _body_in_air(solid: Mask) -> Mask:

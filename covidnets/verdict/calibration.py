@@ -16,7 +16,7 @@ from covidnets.imaging.screen import ScreenLimits
 from covidnets.repository import Version
 from covidnets.verdict.rule import StudyRule
 
-# Format 1 lacks the rule's focus, whose defaults leave its probabilities as they were fitted.
+# Format 1 lacks `weights`, the screen's `placement`, and the rule's focus, which defaults to none.
 FORMAT_VERSION = 2
 Features = NDArray[np.float32]
 
@@ -41,6 +41,7 @@ class _Header(msgspec.Struct):
     screen: ScreenLimits
     rule: StudyRule
     validation: dict[str, float]
+    weights: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,19 @@ class Calibration:
 
     screen: ScreenLimits = field(default_factory=ScreenLimits)
     rule: StudyRule = field(default_factory=StudyRule)
-    # By the SHA-256 of each member's checkpoint, which ties the calibration to its weights.
+    # By the SHA-256 of each member's checkpoint. Without them, slices get no novelty.
     spaces: dict[str, FeatureSpace] = field(default_factory=dict)
     # What was measured when it was fitted.
     validation: dict[str, float] = field(default_factory=dict)
+    # The SHA-256 of the checkpoints that it was fitted for, if there are no spaces to say so.
+    weights: tuple[str, ...] = ()
 
     def novelty(self, weights: Sequence[str], features: Sequence[Features]) -> Features:
         pairs = zip(weights, features, strict=True)
         return np.asarray(np.mean([self.spaces[key].novelty(rows) for key, rows in pairs], 0))
 
     def save(self, path: Path) -> None:
-        header = _Header(FORMAT_VERSION, self.screen, self.rule, self.validation)
+        header = _Header(FORMAT_VERSION, self.screen, self.rule, self.validation, self.weights)
         tensors = {
             f"{weights}.{name}": np.ascontiguousarray(array, np.float32)
             for weights, space in self.spaces.items()
@@ -88,4 +91,5 @@ class Calibration:
             raise DataError(
                 f"{path} is not a whole calibration ({error}): run `covidnets calibrate` again"
             ) from error
-        return cls(header.screen, header.rule, spaces, header.validation)
+        weights = header.weights or tuple(sorted(spaces))
+        return cls(header.screen, header.rule, spaces, header.validation, weights)

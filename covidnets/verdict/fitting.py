@@ -52,7 +52,7 @@ class _Example:
 def fit_rule(cases: Sequence[Case], model: ModelInfo) -> Fit:
     """Fit on all cases, and cross-validate by person. Raises DataError if they are too few."""
     usable = [case for case in cases if any(each.status == "ok" for each in case.records)]
-    _check(usable, model.classes)
+    require_enough_people(usable, model.classes)
     examples = _examples(usable, model.classes)
     ordered = sorted(usable, key=lambda case: (sorted(case.labels), case.source, case.person))
     people = dict.fromkeys(case.person for case in ordered)
@@ -71,7 +71,7 @@ def fit_rule(cases: Sequence[Case], model: ModelInfo) -> Fit:
     return Fit(_fit(examples, model.classes), labels, figures)
 
 
-def _check(cases: Sequence[Case], classes: Sequence[str]) -> None:
+def require_enough_people(cases: Sequence[Case], classes: Sequence[str]) -> None:
     for case in cases:
         if not case.labels or not set(case.labels) <= set(classes):
             raise DataError(f"a study's labels, {case.labels!r}, are not among {classes}")

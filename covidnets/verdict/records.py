@@ -2,20 +2,16 @@
 
 from dataclasses import astuple
 
-from covidnets.imaging.canvas import CanvasSize, Grey
-from covidnets.imaging.prepare import prepare
+from covidnets.imaging.prepare import Prepared
 from covidnets.imaging.screen import ScreenLimits, refusal
 from covidnets.protocol import SliceRecord
 from covidnets.scans.slices import Slice
 
 
-def draft_record(
-    slice: Slice, model: str, size: CanvasSize, limits: ScreenLimits
-) -> tuple[SliceRecord, Grey]:
-    """Crop and screen a slice. A skipped one is measured too: it may show where the lungs end."""
-    prepared = prepare(slice, size)
+def draft_record(slice: Slice, prepared: Prepared, model: str, limits: ScreenLimits) -> SliceRecord:
+    """Screen a slice. A skipped one keeps its measures, which may show where the lungs end."""
     reason = refusal(prepared.measures, limits)
-    record = SliceRecord(
+    return SliceRecord(
         "skipped" if reason else "ok",
         model,
         reason,
@@ -28,4 +24,3 @@ def draft_record(
         crop=None if reason else astuple(prepared.crop),
         box=None if reason else astuple(prepared.box),
     )
-    return record, prepared.canvas

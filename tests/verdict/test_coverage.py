@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.prepare import prepare
 from covidnets.imaging.screen import ScreenLimits
 from covidnets.scans.reading import read_slice
 from covidnets.verdict.records import draft_record
@@ -127,7 +128,7 @@ def test_skipped_slices_do_not_hide_unreadable_files():
 
 
 def clear_record(found):
-    record, _ = draft_record(found, "m", CanvasSize(32, 48), ScreenLimits())
+    record = draft_record(found, prepare(found, CanvasSize(32, 48)), "m", ScreenLimits())
     return showing(record, HEALTHY)
 
 

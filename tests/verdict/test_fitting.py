@@ -94,5 +94,10 @@ def test_a_calibration_from_release_0_2_opens_whole(tmp_path):
     for found in (old, Calibration.load(tmp_path / "again")):
         assert astuple(found.rule)[:6] == (1.5, (0.25, -0.5, 0.25), 0.6, 0.4, 1.75, 0)
         assert (found.screen.lung, found.screen.spine, found.screen.shortfall) == (0.015, 0.8, 2.5)
-        assert found.validation == {"studies": 25}
+        assert (found.validation, found.weights) == ({"studies": 25}, ("ab12",))
         assert found.novelty(["ab12"], [np.array([[9, 9, 5, 7]], "f")]) == [2.5]
+
+
+def test_a_calibration_without_spaces_names_its_weights(tmp_path):
+    Calibration(weights=("ab12", "cd34")).save(tmp_path / "site")
+    assert Calibration.load(tmp_path / "site") == Calibration(weights=("ab12", "cd34"))

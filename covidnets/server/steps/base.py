@@ -66,9 +66,6 @@ class PythonModel:
         return responses
 
 
-Step = PythonModel
-
-
 def _rows(request: Request) -> int:
     return max((int(tensor.shape()[0]) for tensor in request.inputs()), default=0)
 

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.imaging.canvas import CanvasSize, Grey
+from covidnets.imaging.prepare import prepare
 from covidnets.protocol import REFUSAL_AS_ROW, SliceRecord, Status
 from covidnets.scans.reading import read_slice
 from covidnets.server.admission import Admission
 from covidnets.server.steps.base import (
     Counter,
+    PythonModel,
     Request,
-    Step,
     Tensors,
     log_fault,
     optional_input,
@@ -26,7 +27,7 @@ from covidnets.verdict.calibration import Calibration
 from covidnets.verdict.records import draft_record
 
 
-class Preprocess(Step):
+class Preprocess(PythonModel):
     def start(self, arguments: dict[str, str]) -> None:
         self.size = CanvasSize(*self.model.canvas)
         self.admission = Admission()
@@ -54,8 +55,11 @@ class Preprocess(Step):
         return _tensors(canvases, records, ticket)
 
     def _prepare(self, file: bytes, canvas: Grey) -> SliceRecord:
+        self.jobs.begin_next()
         try:
-            record, prepared = draft_record(read_slice(file), self.model.id, self.size, self.limits)
+            found = read_slice(file)
+            prepared = prepare(found, self.size)
+            record = draft_record(found, prepared, self.model.id, self.limits)
         except RefusedError as refusal:
             status: Status = "skipped" if isinstance(refusal, SkippedError) else "error"
             record = SliceRecord(status, self.model.id, str(refusal))
@@ -63,7 +67,7 @@ class Preprocess(Step):
             # One file that trips a decoder must not fail the rest of its batch.
             record = SliceRecord("error", self.model.id, log_fault(fault))
         if record.reason is None:
-            canvas[:] = prepared
+            canvas[:] = prepared.canvas
             return record
         # Without its numbers and details, a reason is one of a few dozen texts.
         self.refusals.add(re.sub(r"\d[\d,.]*", "N", re.split(r"[:;(]", record.reason)[0]).strip())

@@ -6,12 +6,19 @@ import numpy as np
 from covidnets.errors import BadInputError
 from covidnets.protocol import MAX_STUDY_SLICES, UNCERTAIN, UNKNOWN_MODEL, ModelInfo, SliceRecord
 from covidnets.repository import Repository
-from covidnets.server.steps.base import Counter, Request, Step, Tensors, required_input, text_rows
+from covidnets.server.steps.base import (
+    Counter,
+    PythonModel,
+    Request,
+    Tensors,
+    required_input,
+    text_rows,
+)
 from covidnets.verdict.calibration import Calibration
 from covidnets.verdict.rule import StudyRule, decide
 
 
-class Study(Step):
+class Study(PythonModel):
     def start(self, arguments: dict[str, str]) -> None:
         self.rules = {self.model.id: (self.model, Calibration.of(self.version).rule)}
         self.verdicts = Counter(
