@@ -11,19 +11,8 @@ from torchvision.models.resnet import Bottleneck
 
 from covidnets.engines import Outputs
 from covidnets.errors import ExportError
+from covidnets.export import outline
 from covidnets.export.gate import Reference, gate_canvases
-from covidnets.export.outline import (
-    AveragePool,
-    BatchNorm,
-    Conv,
-    Dense,
-    Layer,
-    MaxPool,
-    Outline,
-    Relu,
-    Residual,
-    Window,
-)
 from covidnets.export.rewrites import write_graph
 from covidnets.imaging.canvas import CanvasSize, Grey
 from covidnets.networks.architectures import IMAGENET_MEAN, IMAGENET_STD, Network, normalise
@@ -56,40 +45,40 @@ def reference_outputs(network: Network, canvases: Grey) -> Outputs:
     return Outputs(network.classifier(features).numpy(), features.numpy(), *maps)
 
 
-def outline_of(network: Network) -> Outline:
+def outline_of(network: Network) -> outline.Outline:
     names = {module: name for name, module in network.named_modules()}
     trunk = list(_layers(network.trunk, names))
-    return Outline(network.architecture, IMAGENET_MEAN, IMAGENET_STD, trunk)
+    return outline.Outline(network.architecture, IMAGENET_MEAN, IMAGENET_STD, trunk)
 
 
-def _layers(modules: Iterable[nn.Module], names: dict[nn.Module, str]) -> Iterator[Layer]:
+def _layers(modules: Iterable[nn.Module], names: dict[nn.Module, str]) -> Iterator[outline.Layer]:
     for module in modules:
         match module:
             case nn.Sequential():
                 yield from _layers(module, names)
             case nn.Conv2d():
-                yield Conv(names[module], _window(module))
+                yield outline.Conv(names[module], _window(module))
             case nn.BatchNorm2d():
-                yield BatchNorm(names[module], module.eps)
+                yield outline.BatchNorm(names[module], module.eps)
             case nn.ReLU():
-                yield Relu()
+                yield outline.Relu()
             case nn.MaxPool2d():
-                yield MaxPool(_window(module))
+                yield outline.MaxPool(_window(module))
             case nn.AvgPool2d():
-                yield AveragePool(_window(module))
+                yield outline.AveragePool(_window(module))
             case Bottleneck():
                 path = "conv1 bn1 relu conv2 bn2 relu conv3 bn3".split()  # noqa: SIM905
                 branch = _layers([getattr(module, name) for name in path], names)
-                yield Residual(list(branch), list(_layers(module.downsample or [], names)))
-                yield Relu()
+                yield outline.Residual(list(branch), list(_layers(module.downsample or [], names)))
+                yield outline.Relu()
             case _DenseBlock():
                 for layer in module.values():
-                    yield Dense(list(_layers(layer.children(), names)))
+                    yield outline.Dense(list(_layers(layer.children(), names)))
             case _:
                 raise ExportError(f"cannot export a {type(module).__name__} layer")
 
 
-def _window(layer: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> Window:
+def _window(layer: nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) -> outline.Window:
     kernel, stride, padding = (
         np.broadcast_to(value, 2).tolist()
         for value in (layer.kernel_size, layer.stride, layer.padding)
