@@ -39,8 +39,15 @@ def draw_capture(
     ImageDraw.Draw(legend).rectangle(swatch, overlay.TINT)
     if overlay.is_sided(found, result):
         for letter, x, anchor in (("R", _MARGIN, "lm"), ("L", _SIDE - _MARGIN, "rm")):
-            style = {"font_size": 26, "stroke_width": 2, "stroke_fill": "black"}
-            ImageDraw.Draw(picture).text((x, _SIDE / 2), letter, _WHITE, anchor=anchor, **style)
+            ImageDraw.Draw(picture).text(
+                (x, _SIDE / 2),
+                letter,
+                _WHITE,
+                anchor=anchor,
+                font_size=26,
+                stroke_width=2,
+                stroke_fill="black",
+            )
 
     capture, top = Image.new("RGB", (_SIDE, sum(part.height for part in parts))), 0
     for part in parts:

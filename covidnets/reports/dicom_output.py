@@ -196,7 +196,8 @@ class _Result:
     def _source(self, result: SliceResult) -> Dataset:
         """A source image's UIDs, with derived ones for what an anonymiser spoilt or removed."""
         header, source = result.source.header, Dataset()
-        source.update(dict.fromkeys(header.patient_and_study().keys() - _OPTIONAL))
+        for keyword in header.patient_and_study().keys() - _OPTIONAL:
+            setattr(source, keyword, None)
         valid_class = is_uid(header.sop_class_uid)
         source.SOPClassUID = header.sop_class_uid if valid_class else CTImageStorage
         for keyword, text, stand_in in (

@@ -31,7 +31,7 @@ def read_again(result: SliceResult) -> Slice | None:
 def is_sided(found: Slice, result: SliceResult) -> bool:
     """Whether left and right are known. The listener has pictures stand in for deleted scans."""
     stands_in = found.position is None and result.source.header.position is not None
-    return getattr(found, "sided", found.position is not None) or stands_in
+    return found.sided or stands_in
 
 
 def suspected_class(result: SliceResult, study: StudyResult) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections import Counter
 from pathlib import Path
 
 from pydicom import dcmread
@@ -10,14 +11,18 @@ from covidnets.app.client import Client
 from covidnets.app.listener.history import History
 from covidnets.app.listener.nodes import Pacs
 from covidnets.app.listener.spool import Spool
-from covidnets.client.results import ExamResult
+from covidnets.client.results import ExamResult, SliceResult
 from covidnets.errors import CovidNetsError
 from covidnets.files import remove_partial_files, write_atomically
 from covidnets.reports.dicom_output import as_dicom
 from covidnets.reports.output import ResultsFolder
+from covidnets.reports.overlay import read_again
 from covidnets.scans.sources import Source, find_sources
 
 log = logging.getLogger(__name__)
+
+# With the pauses between them, these outlast a server's restart.
+_TRIES_ON_A_FAILING_SERVER = 10
 
 
 class Exams:
@@ -26,6 +31,7 @@ class Exams:
     ) -> None:
         self._spool, self._client, self._results = spool, client, results
         self._title, self._pacs = title, pacs
+        self._failures = Counter[str]()
         self._histories = spool.root.with_name("histories")
         self._histories.mkdir(0o700, exist_ok=True)
         remove_partial_files(self._histories)
@@ -37,10 +43,14 @@ class Exams:
         history.model = self._client.served_model()
         if unseen := list(filter(history.lacks, sources)):
             prediction = self._client.predict(unseen)
-            history.note(prediction.slices, prediction.model)
+            gives_up = self._failures[name] >= _TRIES_ON_A_FAILING_SERVER
+            answered = [each for each in prediction.slices if gives_up or not _server_failed(each)]
+            history.note(answered, prediction.model)
             history.save(self._path(name))
-        if any(map(history.lacks, sources)):
-            raise CovidNetsError("the model was updated meanwhile")
+        if lacking := sum(map(history.lacks, sources)):
+            self._failures[name] += 1
+            raise CovidNetsError(f"the server failed or was updated during {lacking} slices")
+        del self._failures[name]
         return history, sources
 
     def conclude(self, name: str) -> None:
@@ -102,6 +112,11 @@ class Exams:
 
     def _path(self, name: str) -> Path:
         return self._histories / f"{name}.msgpack"
+
+
+def _server_failed(result: SliceResult) -> bool:
+    """No model answered, though the file is sound."""
+    return not result.record.model and read_again(result) is not None
 
 
 def _uid(content: bytes) -> str:

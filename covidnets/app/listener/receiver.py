@@ -63,7 +63,9 @@ class Receiver:
             server = entity.start_server(address, block=False, evt_handlers=handlers)
         except OSError as error:
             raise CovidNetsError(f"cannot listen on {address[0]}:{address[1]}: {error}") from error
+        # Its own backlog of five would make a burst of senders wait for TCP to try again.
         assert server is not None
+        assert server.socket is not None
         server.socket.listen(socket.SOMAXCONN)
 
     def close(self) -> None:
