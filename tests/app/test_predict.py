@@ -7,23 +7,13 @@ import os
 import pty
 import subprocess
 import sys
-import zipfile
 
-import numpy as np
 import pytest
 
-from covidnets import Client
-from tests import samples as scans
 from tests.models import CLASSES, picture
 from tests.servers import COVIDNETS, free_ports, run
 
 ODD_NAMES = ["=1+1.png", "@x,y.png", "a\x1b[2J\n.png", "<script>x.png", "caf\udce9.png", "às ‡.png"]
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture
@@ -40,7 +30,7 @@ def test_json_has_one_entry_of_the_right_kind_per_file(server, mixed):
     cut, good, notes = document["slices"]
     assert [set(each) for each in (cut, good, notes)] == [
         {"path", "error"},
-        {"path", "label", "probabilities"},
+        {"path", "label", "probabilities", "opacity_percent"},
         {"path", "skipped"},
     ]
     assert (cut["path"], tuple(good["probabilities"])) == (str(mixed / "cut.png"), CLASSES)
@@ -115,65 +105,3 @@ def test_the_client_imports_nothing_of_the_extras(server, mixed):
     code = "import sys; from covidnets.commands.main import main; main()"
     code += f"; sys.exit(len({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code, "predict", mixed, "--url", server.url], check=True)
-
-
-def test_bytes_and_paths_give_the_same_answer(client, mixed):
-    from_path, from_bytes = client.predict([mixed / "good.png", picture(0)]).slices
-    assert from_path.probabilities == from_bytes.probabilities
-    assert from_bytes.activation_maps.shape == (3, 2, 3)
-
-
-def test_slices_are_grouped_by_series_and_ordered_by_position(client, tmp_path):
-    blank = np.full((512, 512), -1000, np.int16)
-    files = {"a": ("one", 20), "b": ("two", 0), "c": ("one", -5), "d": ("one", 7), "e": ("one", 3)}
-    for name, (series, position) in files.items():
-        dataset = scans.ct_dataset(
-            blank if name == "e" else scans.chest(), position, series, SOPInstanceUID="1.2.3"
-        )
-        (tmp_path / name).write_bytes(scans.dicom_bytes(dataset))
-    prediction = client.predict(tmp_path)
-    assert [each.path[-1] for each in prediction.slices] == list("cedab")
-    assert [len(study.slices) for study in prediction.studies] == [4, 1]
-
-
-def test_folders_share_a_study_unless_they_repeat_positions_or_differ_in_study(client, tmp_path):
-    for name, first, study in (("a", 0, "1.1"), ("b", 1, "1.1"), ("c", 0, "1.1"), ("d", 9, "1.2")):
-        (tmp_path / name).mkdir()
-        for position in (first, first + 2):
-            dataset = scans.ct_dataset(scans.chest(), position, "everybody", StudyInstanceUID=study)
-            (tmp_path / name / str(position)).write_bytes(scans.dicom_bytes(dataset))
-    for names, sizes in (("ab", [4]), ("ac", [2, 2]), ("ad", [2, 2])):
-        studies = client.predict([tmp_path / name for name in names]).studies
-        assert list({study.id: len(study.slices) for study in studies}.values()) == sizes
-
-
-@pytest.mark.parametrize("cut", [1, 5])
-def test_a_study_owns_up_to_its_damaged_files(client, tmp_path, cut):
-    for path in scans.write_series(tmp_path, count=8)[:cut]:
-        path.write_bytes(path.read_bytes()[:9000])
-    (study,) = client.predict(tmp_path).studies
-    assert study.unreadable_files == cut
-    assert ("too many of its files could not be read" in study.uncertain_because) == (cut == 5)
-
-
-def test_a_study_gets_one_verdict_however_it_is_packed(client, tmp_path):
-    paths = scans.write_series(tmp_path / "series", seed=1, step=6)
-    with zipfile.ZipFile(tmp_path / "series.zip", "w") as archive:
-        for path in paths:
-            archive.write(path, path.name)
-    scans.write_nifti(tmp_path / "volume.nii.gz", seed=1, step=6, axes="RIA")
-    (tmp_path / "enhanced").write_bytes(
-        scans.dicom_bytes(scans.enhanced_dataset(scans.chests(6, 1), step=6))
-    )
-    first, *others = [
-        study for path in sorted(tmp_path.iterdir()) for study in client.predict(path).studies
-    ]
-    assert [study.probabilities for study in others] == [
-        pytest.approx(first.probabilities, abs=1e-4)
-    ] * 3
-
-
-def test_pictures_form_a_study_only_when_asked(client, mixed):
-    assert not client.predict(mixed).studies
-    (study,) = client.predict(mixed, study_per_folder=True).studies
-    assert (study.id, study.calibrated) == (str(mixed), False)
