@@ -9,7 +9,9 @@ import pytest
 
 from benchmarks.load import dicom_slices, pictures
 from benchmarks.stopwatch import replayed, report
-from tests.servers import COVIDNETS
+from tests import models
+from tests.exams import write_exam
+from tests.servers import COVIDNETS, Server
 
 
 def timed(*arguments):
@@ -57,4 +59,26 @@ def test_a_study_ten_times_the_size(benchmark, server, tmp_path):
             f"{count:,}-slice study, client MB": peak,
         }
         seconds.append(took / count)
+    report(benchmark, seconds, "figures", figures=figures)
+
+
+@replayed
+def test_a_cohort_ten_times_the_size(benchmark, tmp_path):
+    """Exams of three small slices on one small network, so that only the client's part shows."""
+    models.export(tmp_path / "repository", models.write_checkpoints(tmp_path, ["covid_densenet"]))
+    folders = [tmp_path / "scans" / str(patient) for patient in range(1000)]
+    for folder in folders:
+        write_exam(folder, folder.name, (0, 10, 20))
+    figures, seconds = {}, []
+    with Server(tmp_path / "repository") as server:
+        for count in (100, 1000):
+            command = ["predict", *folders[:count], "--url", server.url, "--format=json"]
+            command += ["--output", tmp_path / f"results-{count}"]
+            took, peak = timed(*command)
+            figures |= {
+                f"{count:,} exams with their reports, s": took,
+                f"{count:,} exams, client MB": peak,
+                f"{count:,} exams, all finished before, s": timed(*command)[0],
+            }
+            seconds.append(took / count)
     report(benchmark, seconds, "figures", figures=figures)

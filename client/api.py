@@ -5,8 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from covidnets.client.calls import Answer, ask_slices, refused
 from covidnets.client.cohort import Batch, Cohort
@@ -21,9 +20,8 @@ from covidnets.client.slices import KEEP_CHANGING, RESENDS, SliceSender, agree, 
 from covidnets.client.transport import Tls, Transport
 from covidnets.errors import CovidNetsError, UsageError
 from covidnets.protocol import ModelInfo
-from covidnets.scans.sources import Source, find_sources, sources_in
+from covidnets.scans.sources import Input, Source, sources_of
 
-Inputs = Any
 CONCURRENCY = 64
 Progress = Callable[[], object]
 
@@ -57,12 +55,14 @@ class RemoteClient:
         self._transport.close()
         self._sender.pool.shutdown()
 
-    def predict(self, inputs: Inputs, *, study_per_folder: bool = False) -> Prediction:
+    def predict(
+        self, inputs: "Input | Iterable[Input]", *, study_per_folder: bool = False
+    ) -> Prediction:
         """Classify paths, bytes, binary files, pydicom datasets and volumes, with one model."""
         return self.classify(sources_of(inputs), study_per_folder=study_per_folder)
 
     def exams(
-        self, inputs: Inputs, *, study_per_folder: bool = True
+        self, inputs: "Input | Iterable[Input]", *, study_per_folder: bool = True
     ) -> Generator[ExamResult, None, None]:
         """Yield each exam as it finishes, and keep none. Closing the generator stops the work."""
         with (
@@ -168,17 +168,3 @@ def _unfinished(
     kept = {row: each for row, each in enumerate(answers) if agree(each.model, model)}
     results = [(kept.get(row) or refused(each, error)).result for row, each in enumerate(sources)]
     return Prediction(results, [], model)
-
-
-def sources_of(inputs: Inputs) -> Iterator[Source]:
-    items = [inputs] if isinstance(inputs, str | Path | bytes) else list(inputs)
-    yield from find_sources([Path(item) for item in items if isinstance(item, str | Path)])
-    for index, item in enumerate(items):
-        if isinstance(item, bytes):
-            yield from sources_in(f"<bytes {index}>", item)
-        elif isinstance(item, Source):
-            yield item
-
-
-def __getattr__(name: str) -> Any:
-    return getattr(__import__("covidnets"), name if name == "Client" else "missing")

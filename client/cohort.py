@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from covidnets.client.identity import (
-    _refusal,
     absolute,
     digest,
     exam_of,
@@ -133,7 +132,7 @@ class Cohort:
 
     def _row(self, source: Source, in_memory: bool) -> tuple[object, ...]:
         self.size += 1
-        if in_memory or self.size <= _HELD or getattr(source, "origin", None) is None:
+        if in_memory or self.size <= _HELD or source.origin is None:
             self._held[self.size] = source
         kind, folder = _kind(source), absolute(source.folder)
         loose = kind not in ("dicom", "volume")
@@ -150,8 +149,8 @@ class Cohort:
                 [
                     source.path,
                     source.folder,
-                    str(getattr(source, "origin", None)),
-                    getattr(source, "stamp", ""),
+                    str(source.origin),
+                    source.stamp,
                 ]
             ),
         )
@@ -173,16 +172,13 @@ def _kind(source: Source) -> str:
         return "dicom"
     if source.volume:
         return "volume"
-    if _refusal(source) is None:
+    if source.refusal is None:
         return "picture"
-    return "unreadable" if isinstance(_refusal(source), BadInputError) else "stray"
+    return "unreadable" if isinstance(source.refusal, BadInputError) else "stray"
 
 
 def _list_again(origins: Sequence[str]) -> dict[tuple[str, str], Source]:
-    return {
-        (each.path, getattr(each, "stamp", "")): each
-        for each in find_sources(list(map(Path, origins)))
-    }
+    return {(each.path, each.stamp): each for each in find_sources(list(map(Path, origins)))}
 
 
 def _changed() -> NoReturn:

@@ -29,13 +29,13 @@ def group_exams(results: Sequence[SliceResult], per_folder: bool) -> Iterator[tu
     members = [
         each for each in results if per_folder or each.source.volume or is_dicom(each.source)
     ]
-    for key, slices in _by_identifier(members, exam_of).items():
+    for key, slices in _by_identifier(members, exam_of, _exam_likeness).items():
         yield from _separate_patients(key, slices)
 
 
 def group_studies(exam: Slices) -> Iterator[Slices]:
     """The passes over the chest that have a classified slice, each from the feet to the head."""
-    for series in _by_identifier(exam, _series_of).values():
+    for series in _by_identifier(exam, _series_of, _series_likeness).values():
         for acquisition in _separate_acquisitions(series):
             for scan in _separate_passes(acquisition):
                 if any(result.status == "ok" for result in scan):
@@ -56,26 +56,33 @@ def in_study_order(
 
 def _series_of(source: Source) -> str:
     header = source.header
-    return digest(header.series_uid or _likeness(source), header.phase)
+    return digest(header.series_uid or _series_likeness(source), header.phase)
 
 
-def _likeness(source: Source) -> Hashable:
-    """What the slices of a series share when their UIDs are missing, or say nothing."""
+def _exam_likeness(source: Source) -> Hashable:
+    """What an exam's slices share when their UIDs are missing, or say nothing."""
     header = source.header
     if not is_dicom(source):
         return place_of(source)
-    exam = patient_of(header), header.accession_number, header.study_date, absolute(source.folder)
-    series = header.series_number, header.series_description, header.kernel, header.phase
-    return *exam, *series, header.thickness, getattr(header, "geometry", "")
+    visit = header.accession_number, header.study_date, header.study_time
+    return patient_of(header), visit, absolute(source.folder), header.geometry
 
 
-def _by_identifier(results: Slices, identify: Callable[[Source], str]) -> dict[str, Slices]:
+def _series_likeness(source: Source) -> Hashable:
+    header = source.header
+    recipe = header.series_description, header.kernel, header.thickness
+    return _exam_likeness(source), header.series_number, header.phase, recipe
+
+
+def _by_identifier(
+    results: Slices, identify: Callable[[Source], str], likeness_of: Callable[[Source], Hashable]
+) -> dict[str, Slices]:
     """Some anonymisers give each file new UIDs. Slices left alone so are joined by likeness."""
     groups = _by(results, lambda each: identify(each.source))
     alone = [each for group in groups.values() if _count(group) == 1 for each in group]
     joined = {
         result: digest(likeness)
-        for likeness, alike in _by(alone, lambda each: _likeness(each.source)).items()
+        for likeness, alike in _by(alone, lambda each: likeness_of(each.source)).items()
         if _count(alike) > 1
         for result in alike
     }
@@ -99,10 +106,8 @@ def _reuses_uids(exam: Slices) -> bool:
     classified = [each for each in exam if each.status == "ok" and each.source.header.series_uid]
     for series in _by(classified, lambda each: _series_of(each.source)).values():
         places = _by(series, _place).values()
-        geometries = [
-            {getattr(each.source.header, "geometry", "") for each in place} for place in places
-        ]
-        # A tilted gantry changes the geometry from slice to slice.
+        geometries = [{each.source.header.geometry for each in place} for place in places]
+        # An oblique series changes the geometry from slice to slice.
         steady = {
             shapes.pop()
             for shapes, place in zip(geometries, places, strict=True)
@@ -121,8 +126,11 @@ def _reuses_uids(exam: Slices) -> bool:
 
 def _separate_acquisitions(series: Slices) -> list[Slices]:
     """A step-and-shoot scan numbers each of its slabs, so only those that overlap are apart."""
-    slabs = _by(series, lambda each: each.source.header.acquisition_number)
-    if len(slabs) in (1, _count(series)):
+    placed = [each for each in series if _at(each) is not None] or series
+    slabs = _by(
+        placed, lambda each: (each.source.header.acquisition_number, each.source.header.geometry)
+    )
+    if len(slabs) in (1, _count(placed)):
         return [series]
     scans: list[Slices] = []
     ends: list[tuple[float, float]] = []
@@ -136,6 +144,8 @@ def _separate_acquisitions(series: Slices) -> list[Slices]:
         else:
             scans.append(slab)
             ends.append((low, high))
+    if placed is not series:
+        max(scans, key=len).extend(each for each in series if _at(each) is None)
     return scans
 
 

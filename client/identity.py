@@ -31,10 +31,9 @@ def place_of(source: Source) -> str:
 def is_dicom(source: Source) -> bool:
     """Whether it says whose it is. A file that breaks off within its header does not."""
     header = source.header
-    if header.study_uid or header.series_uid:
-        return True
-    broken = isinstance(_refusal(source), BadInputError) and header.position is None
-    return bool(header.patient_id or header.modality) and not broken
+    if isinstance(source.refusal, BadInputError) and header.position is None:
+        return bool(header.series_uid)
+    return bool(header.study_uid or header.series_uid or header.patient_id or header.modality)
 
 
 def patient_of(header: Header) -> tuple[str, ...]:
@@ -54,16 +53,10 @@ def exam_of(source: Source) -> str:
         or header.accession_number
         or (header.patient_id and header.study_date and (header.study_date, header.study_time))
         or header.series_uid
-        or (absolute(source.folder), any(patient) or getattr(header, "geometry", "")),
+        or (absolute(source.folder), any(patient) or header.geometry),
     )
 
 
 def number_of(header: Header) -> tuple[int | None, float | None]:
     """What tells the slices of a scan apart. Their own UIDs may all be the same."""
     return header.instance_number, header.position
-
-
-def _refusal(source: Source) -> object:
-    if hasattr(source, "refusal"):
-        return source.refusal
-    return source.read.args[0] if "_refuse" in repr(source.read)[:60] else None  # type: ignore

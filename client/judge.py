@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from covidnets.client.calls import ask_study
 from covidnets.client.exams import conclude
 from covidnets.client.grouping import group_exams, group_studies, in_study_order
-from covidnets.client.identity import place_of
+from covidnets.client.identity import digest, is_dicom, place_of
 from covidnets.client.results import Prediction, SliceResult, StudyResult
 from covidnets.client.transport import Replica, Transport
 from covidnets.protocol import ModelInfo, SliceRecord
@@ -36,6 +36,9 @@ class Judge:
         exams = []
         for exam_id, slices in groups.items():
             verdicts = [self._decide(scan, unreadable, prefer) for scan in group_studies(slices)]
+            if not (slices[0].source.origin or is_dicom(slices[0].source)):
+                # Each call numbers what is in memory from 0, so its name does not tell it apart.
+                exam_id = digest(exam_id, [each.record for each in slices])
             exams.append(conclude(exam_id, slices, verdicts, model))
         studies = [study for exam in exams for study in exam.studies]
         ordered = in_study_order(results, (study.slices for study in studies))

@@ -13,6 +13,7 @@ __all__ = [
     "SliceResult",
     "StudyResult",
     "Tls",
+    "Volume",
     "write_output",
 ]
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         SliceResult,
         StudyResult,
         Tls,
+        Volume,
         write_output,
     )
 else:

@@ -8,3 +8,4 @@ from covidnets.client.results import StudyResult as StudyResult
 from covidnets.client.transport import Tls as Tls
 from covidnets.reports.output import ResultsFolder as ResultsFolder
 from covidnets.reports.output import write_output as write_output
+from covidnets.scans.volumes import Volume as Volume

@@ -169,7 +169,7 @@ class Ledger:
 
 
 def _files(prediction: Prediction) -> Iterator[tuple[str, str]]:
-    for source in (result.source for result in prediction.slices):
+    for source in (result.source for result in prediction.slices if result.source.origin):
         header = source.header
         owner = digest(patient_of(header), header.study_uid) if is_dicom(source) else ""
         yield digest(absolute(source.volume or source.path)), owner

@@ -7,14 +7,14 @@ import numpy as np
 import pydicom
 import pytest
 
-from covidnets import CovidNetsError, SliceResult, StudyResult, Volume
+from covidnets import CovidNetsError, ResultsFolder, SliceResult, StudyResult, Volume
 from covidnets.client import cohort
 from covidnets.client.exams import conclude
 from covidnets.protocol import SliceRecord
 from covidnets.scans.header import Header
 from covidnets.scans.sources import Source, find_sources
 from tests import samples
-from tests.exams import write_exam
+from tests.exams import csv_rows, write_exam
 from tests.models import picture
 
 
@@ -128,6 +128,13 @@ def test_datasets_file_objects_and_arrays_give_what_files_give(client, tmp_path)
         (exam,) = client.predict(inputs).exams
         assert exam.probabilities == pytest.approx(expected.probabilities, abs=1e-4)
         assert (len(exam.slices), exam.length_mm) == (4, expected.length_mm)
+
+
+def test_arrays_of_different_calls_are_different_exams(client, tmp_path):
+    with ResultsFolder(tmp_path) as folder:
+        for seed in (0, 1):
+            folder.add(*client.exams(Volume(np.stack(samples.chests(2, seed)), (5, 0.7, 0.7))))
+    assert len(csv_rows(tmp_path / "exams.csv")) == 2
 
 
 def test_an_array_without_geometry_is_refused_with_advice(client):
