@@ -1,7 +1,7 @@
 """Running a cohort: each exam is stored as it finishes, while the server works on the next."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -29,12 +29,17 @@ class Tally:
     def __init__(self, show: Callable[["Tally"], object]) -> None:
         self._show = show
         self.slices = self.exams = 0
-        # Those of the exams that an earlier run had finished.
+        # Those that an earlier run had finished.
         self.earlier_exams = 0
         self.statuses = Counter[str]()
 
-    def advance(self, slices: int = 1) -> None:
-        self.slices += slices
+    def advance(self) -> None:
+        self.slices += 1
+        self._show(self)
+
+    def finish(self, statuses: Iterable[str], exams: int) -> None:
+        self.statuses.update(statuses)
+        self.exams += exams
         self._show(self)
 
 
@@ -48,8 +53,7 @@ def run_into_ledger(client: RemoteClient, cohort: Cohort, ledger: Ledger, tally:
                 if not agree(model, before):
                     break
                 ledger.store(batch.key, batch.fingerprint, part, {})
-                tally.statuses.update(result.status for result in part.slices)
-                tally.exams += len(part.exams)
+                tally.finish((result.status for result in part.slices), len(part.exams))
             else:
                 return
         tally.slices, tally.exams, tally.statuses = 0, 0, Counter()
@@ -64,10 +68,9 @@ def run_into_folder(
     def unfinished() -> Iterator[Batch]:
         for batch in cohort:
             if stored := folder.finished(batch.key, batch.fingerprint):
-                tally.statuses.update(stored.statuses)
-                tally.exams += stored.exams
                 tally.earlier_exams += stored.exams
-                tally.advance(batch.size)
+                tally.slices += batch.size
+                tally.finish(stored.statuses.elements(), stored.exams)
             elif batch.has_exams:
                 yield replace(batch, sources=partial(_kept, batch))
             else:
@@ -81,10 +84,11 @@ def run_into_folder(
         closing(client.stream(unfinished(), folder.ledger.model, tally.advance)) as finished,
     ):
         for batch, part in finished:
+            tally.finish((result.status for result in part.slices), len(part.exams))
+            if not (batch.fingerprint or part.exams) and folder.ledger.find(batch.key):
+                continue  # A lost server must not cost an earlier result.
             stored = writer.submit(folder.store, batch.key, batch.fingerprint, part)
             waiting.append((stored, bool(part.studies)))
-            tally.statuses.update(result.status for result in part.slices)
-            tally.exams += len(part.exams)
             while waiting and (
                 waiting[0][0].done()
                 or len(waiting) > _WAITING

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from covidnets.commands import Commands, add_repository, command, positive
 from covidnets.errors import CovidNetsError, UsageError
@@ -166,9 +166,11 @@ def client_of(options: Namespace) -> "Client":
 
 
 def _listed(sources: "Iterable[Source]") -> "Iterator[Source]":
-    say = _now_and_then()
+    said = time.monotonic()
     for count, source in enumerate(sources, 1):
-        say("found %d slices so far", count)
+        if time.monotonic() - said >= _LOG_EVERY_SECONDS:
+            said = time.monotonic()
+            log.info("found %d slices so far", count)
         yield source
 
 
@@ -179,21 +181,15 @@ def _progress(total: int) -> "Iterator[Callable[[Tally], object]]":
 
         with tqdm(total=total, unit=" slices", leave=False) as bar:
             yield lambda tally: bar.update(tally.slices - bar.n)
-    else:
-        say = _now_and_then()
-        yield lambda tally: say(
-            "%d of %d slices and %d exams done", tally.slices, total, tally.exams
-        )
+        return
+    said, exams = time.monotonic(), 0
 
+    def say(tally: "Tally") -> None:
+        """After the first exam, after others at most once a second, and now and then between."""
+        nonlocal said, exams
+        wait = _LOG_EVERY_SECONDS if tally.exams == exams else min(exams, 1)
+        if time.monotonic() - said >= wait and tally.slices < total:
+            said, exams = time.monotonic(), tally.exams
+            log.info("%d of %d slices done; exams finished: %d", tally.slices, total, exams)
 
-def _now_and_then() -> Callable[..., None]:
-    """Like `log.info`, but silent until some seconds have passed, and again after each line."""
-    last = time.monotonic()
-
-    def say(*message: Any) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _LOG_EVERY_SECONDS:
-            last = time.monotonic()
-            log.info(*message)
-
-    return say
+    yield say

@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
-from covidnets.commands import predict as command
+from covidnets.client import judge
 from covidnets.commands.main import main
+from covidnets.errors import ServerUnreachableError
 from tests import samples
 from tests.exams import csv_rows, write_exam
 from tests.models import CLASSES, export, picture, write_checkpoints
@@ -146,6 +147,23 @@ def test_a_run_that_was_stopped_goes_on(predict, tmp_path, stop):
     assert_whole(tmp_path / "out", patients)
 
 
+def test_a_lost_server_costs_no_earlier_result(predict, tmp_path, monkeypatch):
+    for patient in "AB":
+        write_exam(tmp_path / "in" / patient, patient)
+    predict()
+    write_exam(tmp_path / "in/C", "C")
+
+    def lost(*_):
+        raise ServerUnreachableError("gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(judge, "ask_study", lost)
+        assert predict("--dicom")[0] == 3
+    assert [row["patient_id"] for row in csv_rows(tmp_path / "out/exams.csv")] == ["A", "B"]
+    assert predict()[0] == 0
+    assert_whole(tmp_path / "out", "ABC")
+
+
 def test_a_folder_never_takes_a_second_model(predict, tmp_path, capsys):
     write_exam(tmp_path / "in/A", "A")
     predict()
@@ -166,12 +184,11 @@ def test_results_that_cannot_be_resumed_are_left_alone(predict, tmp_path, name):
     assert contents(tmp_path / "out") == {name: b"from 0.2.0"}
 
 
-def test_a_log_shows_progress_and_no_patient(predict, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(command, "_LOG_EVERY_SECONDS", 0)
+def test_a_log_shows_progress_and_no_patient(predict, tmp_path, capsys):
     for patient in ("Ann-Example", "Bob-Example"):
         write_exam(tmp_path / "in" / patient, patient)
     predict()
     printed, said = capsys.readouterr()
-    assert "5 of 8 slices and 1 exams done" in said
+    assert "4 of 8 slices done; exams finished: 1" in said
     assert "Example" not in said
     assert "patient Ann-Example; 4 of 4 slices used, 40 mm" in printed
