@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, flock
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import msgspec
 
@@ -22,9 +22,6 @@ from covidnets.errors import EngineError, UsageError
 from covidnets.files import sha256_of
 from covidnets.protocol import ModelInfo
 from covidnets.software import software_digest
-
-if TYPE_CHECKING:
-    from covidnets.verdict.calibration import Calibration
 
 TEMPLATES = Path(covidnets.model_repository.__file__).parent
 MANIFEST = "release.json"
@@ -91,12 +88,6 @@ class Version:
     @property
     def calibration_path(self) -> Path | None:
         return self.path / CALIBRATION if self.model.calibration_sha256 else None
-
-    def calibration(self) -> "Calibration":
-        from covidnets.verdict.calibration import Calibration
-
-        calibrated = self.model.calibration_sha256
-        return Calibration.load(self.path / CALIBRATION) if calibrated else Calibration()
 
     def hold(self) -> IO[bytes]:
         """Keep exports from deleting this version until the returned file is closed."""

@@ -65,7 +65,7 @@ def publish(
     graphs = read_graphs(paths)
     weights = {graph.weights_sha256 for graph in graphs}
     calibration = calibration or _calibration_beside(paths, weights)
-    if calibration and set(Calibration.load(calibration).spaces) != weights:
+    if calibration and set(Calibration.load(calibration).weights) != weights:
         raise DataError(
             f"{calibration} was fitted for other weights: export it with its own checkpoints, "
             "or run `covidnets calibrate`"

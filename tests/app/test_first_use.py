@@ -1,7 +1,6 @@
 """What first use exports, and what it leaves alone."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -13,7 +12,7 @@ from covidnets.export import engines, publish
 from covidnets.files import sha256_of
 from covidnets.repository import Repository
 from covidnets.verdict.calibration import Calibration
-from covidnets.weights import FOLDER, calibration_name
+from covidnets.weights import calibration_name
 from tests.models import write_checkpoints
 
 # The calibration that release 0.2.0 shipped.
@@ -21,9 +20,7 @@ EARLIER_CALIBRATION = "0e14d64f4145575b5aab3bad04099f05ecd4d10dc4a4d686fb4554cac
 
 
 def write_calibration(path, checkpoint, studies):
-    shipped = Calibration.load(next(FOLDER.glob("*.calibration")))
-    spaces = {sha256_of(checkpoint): next(iter(shipped.spaces.values()))}
-    replace(shipped, spaces=spaces, validation={"studies": studies}).save(path)
+    Calibration(weights=(sha256_of(checkpoint),), validation={"studies": studies}).save(path)
     return path
 
 
