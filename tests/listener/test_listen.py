@@ -265,6 +265,16 @@ def test_scans_wait_for_the_server_and_models_are_never_mixed(exported, pacs, tm
             assert probabilities(corrected) == predicted(server, files)
 
 
+def test_a_handful_does_not_replace_what_predict_wrote(server, tmp_path):
+    files, listener = exam_of(tmp_path, "BACKLOG", 4), Listener(tmp_path, server.url)
+    assert run("predict", *files, "--url", server.url, "--output", listener.output).returncode == 0
+    with listener:
+        before = listener.settle()
+        listener.send(files[:1])
+        assert listener.settle() == before
+        assert "the earlier result stands" in listener.log
+
+
 def test_only_allowed_callers_get_in(server, tmp_path):
     allowed = ("ANYWHERE", "NAMED@localhost", "NET@127.0.0.0/8", "ELSEWHERE@127.0.0.2")
     with Listener(tmp_path, server.url, *(f"--allow={each}" for each in allowed)) as listener:

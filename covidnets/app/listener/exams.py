@@ -61,19 +61,17 @@ class Exams:
         if not history.changed:
             log.info("exam %s: nothing new, so its result stands", name)
             return
-        reports = [
-            path for each in history.evidence for path in self._results.reports_of(each).values()
-        ]
+        reports = self._results.reports_of(name).values()
         slices = history.results(self._spool.root / name, sources, reports)
         for exam in self._client.judge(slices, history.model):
-            evidence = exam.chosen.classified_slices if exam.chosen else 0
-            if history.spans_models() and evidence < history.evidence.get(exam.id, 0):
-                advice = "send the whole exam again to have them counted"
-                log.warning("exam %s: images came after a model update; %s", name, advice)
+            if self._is_fragment(exam, history):
+                advice = "the earlier result stands: send the whole exam again to replace it"
+                log.warning(
+                    "exam %s: these images cannot join the earlier ones, so %s", name, advice
+                )
             else:
                 self._write(exam, history)
-                history.evidence[exam.id] = evidence
-                log.info("exam %s: a result from %d slices is written", name, evidence)
+                log.info("exam %s: a result from %d slices is written", name, len(exam.slices))
         history.changed = False
         history.save(self._path(name))
 
@@ -93,6 +91,13 @@ class Exams:
             log.info("exam %s: delivered to %s", name, self._pacs)
         history.outgoing = {}
         history.save(self._path(name))
+
+    def _is_fragment(self, exam: ExamResult, history: History) -> bool:
+        """Whether it lacks what a stored verdict saw, under another model or through `predict`."""
+        stored = self._results.ledger.find(exam.id)
+        if not (stored and stored.reports) or (exam.chosen and exam.chosen.complete):
+            return False
+        return history.spans_models() or len(exam.slices) < stored.statuses.total()
 
     def _write(self, exam: ExamResult, history: History) -> None:
         self._results.add(exam)

@@ -42,8 +42,6 @@ class History(msgspec.Struct):
     answers: dict[str, Answer] = {}
     # Whether the results folder lags behind the answers.
     changed: bool = False
-    # By exam id: how many slices its verdict rests on.
-    evidence: dict[str, int] = {}
     # By exam id: files that wait for `pacs`, and the last report that may have reached it.
     pacs: str = ""
     outgoing: dict[str, list[bytes]] = {}
