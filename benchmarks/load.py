@@ -1,6 +1,8 @@
 """Sending requests to a server from several threads, and the slices to send."""
 
+import gzip
 import http.client
+import io
 import json
 import os
 import struct
@@ -11,12 +13,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import tritonclient.grpc as triton
 
-from covidnets.errors import RefusedError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.screen import ScreenLimits, screen
+from covidnets.imaging.screen import ScreenLimits, passes
 from covidnets.scans.reading import read_slice
 from tests import samples as scans
 from tests.models import picture
@@ -39,15 +41,41 @@ def dicom_slices():
 
     def has_lung(file):
         measures = prepare(read_slice(file), CanvasSize()).measures
-        with_lung = measures.lung > 0.15
-        try:
-            screen(measures, ScreenLimits())
-        except RefusedError:
-            return False
-        return with_lung
+        return measures.lung > 0.15 and passes(measures, ScreenLimits())
 
     drawn = (scans.dicom_bytes(scans.ct_dataset(each)) for each in scans.chests(3))
     return list(filter(has_lung, _real("dicom/covid-ct-md/covid/*") or drawn))
+
+
+def write_pictures(folder, count):
+    folder.mkdir()
+    for index in range(count):
+        (folder / f"{index}.png").write_bytes(pictures()[index % len(pictures())])
+    return folder
+
+
+def write_series(folder, count):
+    """One series of thin slices, compressed as the files came."""
+    folder.mkdir()
+    datasets = [pydicom.dcmread(io.BytesIO(file)) for file in dicom_slices()]
+    for index in range(count):
+        dataset = datasets[index * len(datasets) // count]
+        dataset.SOPInstanceUID, dataset.InstanceNumber = scans.make_uid(index), index + 1
+        dataset.ImagePositionPatient[2] = index
+        dataset.save_as(folder / f"IM{index}")
+    return folder
+
+
+def write_volume(stem, count):
+    datasets = [pydicom.dcmread(io.BytesIO(file)) for file in dicom_slices()]
+    slices = [pydicom.pixels.apply_rescale(each.pixel_array, each) for each in datasets]
+    slices = [slices[index * len(slices) // count].astype(np.int16) for index in range(count)]
+    path = stem.with_suffix(".nii.gz")
+    path.write_bytes(gzip.compress(scans.nifti_image(slices, step=1).to_bytes(), 1))
+    return path
+
+
+WRITERS = {"pictures": write_pictures, "DICOM series": write_series, "NIfTI volume": write_volume}
 
 
 @contextmanager

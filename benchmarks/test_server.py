@@ -1,6 +1,9 @@
-"""Our server against a conventional deployment in the same Triton, and against our bare engine."""
+"""The whole service, from files to JSON, against the bare engines; and its memory."""
 
+import json
+import re
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
@@ -9,105 +12,118 @@ import numpy as np
 import pytest
 
 from benchmarks import peers
-from benchmarks.conventional import conventional_server
-from benchmarks.load import dicom_slices, drive, over_grpc, over_http, pictures
-from benchmarks.race import Entrant, fastest, race
+from benchmarks.load import WRITERS, dicom_slices, drive, over_grpc, pictures
 from benchmarks.stopwatch import replayed, report
-from covidnets.export.to_onnx import reference_outputs
+from covidnets.commands.main import main
+from covidnets.engines import load_member
 from covidnets.networks.checkpoint import load_ensemble
 from covidnets.repository import Repository
 from covidnets.server.cores import available_cores
-from covidnets.weights import SHIPPED
+from covidnets.weights import MODELS, checkpoints_in
 from tests.models import canvases_of
+from tests.servers import Server, run
 from tests.soak import memory_mb
 
-ROUNDS = 5
-# Files, requests in each round, and concurrency. The study's rounds add up to 300 slices.
-LOADS = {
-    "one PNG": (pictures, 12, 1),
-    "concurrency 8": (pictures, 48, 8),
-    "300-slice study": (dicom_slices, 60, 8),
-}
+# From files to JSON: the slices of each input, and how often it takes its turn.
+SLICES, TURNS = 384, 3
 
 
 @pytest.fixture(scope="module")
-def conventional(tmp_path_factory):
-    folder, threads = (
-        tmp_path_factory.mktemp("conventional"),
-        max(1, available_cores() // len(SHIPPED)),
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    return {name: write(folder / write.__name__, SLICES) for name, write in WRITERS.items()}
+
+
+@pytest.fixture(scope="module")
+def served_ms():
+    """Each model's times so far, by kind of input."""
+    return {}
+
+
+def bare_sides(version, checkpoints, folder):
+    """Our engines, then OpenVINO FP32 in two settings: functions that give seconds a slice."""
+    cores, members = available_cores(), load_ensemble(checkpoints)
+    canvases = np.resize(
+        canvases_of(pictures(), members[0].canvas), (8 * cores, *version.model.canvas)
     )
-    networks = {}
-    for checkpoint in load_ensemble(SHIPPED):
-        name, canvases = (
-            checkpoint.network.architecture,
-            canvases_of(pictures()[:2], checkpoint.canvas),
-        )
-        peers.plain_onnx(checkpoint.network, checkpoint.canvas, path := folder / f"{name}.onnx")
-        settings = [
-            ("onnxruntime", None),
-            *(("openvino", each) for each in peers.openvino_precisions()),
-        ]
-        entrants = [
-            Entrant(side, setting, [getattr(peers, f"{side}_runner")(path, setting, peers.rgb)])
-            for side, precision in settings
-            for setting in [peers.Setting(1, threads, 1, precision)]
-        ]
-        best = fastest(
-            race(entrants, canvases, [reference_outputs(checkpoint.network, canvases)], threads)
-        )
-        networks[name] = {
-            "path": path,
-            "runtime": best.side,
-            "threads": threads,
-            "precision": best.setting.precision,
-        }
-    with conventional_server(folder, networks) as running:
-        yield running
+
+    def timed(networks, batches, streams):
+        with ThreadPoolExecutor(streams) as pool:
+            started = time.perf_counter()
+            for network in networks:
+                list(pool.map(network, batches))
+            return (time.perf_counter() - started) / len(canvases)
+
+    engines = [load_member(version, member.name, cores).run for member in version.model.members]
+    sides = [partial(timed, engines, [canvases], 1)]
+    paths = [folder / f"{index}.onnx" for index in range(len(members))]
+    for member, path in zip(members, paths, strict=True):
+        peers.plain_onnx(member.network, member.canvas, path)
+    for streams in {1, cores}:
+        setting = peers.Setting(streams, cores // streams, 1, "f32")
+        networks = [peers.openvino_runner(path, setting, peers.rgb).logits for path in paths]
+        sides.append(partial(timed, networks, peers.rgb(canvases)[:, None], streams))
+    return sides
+
+
+def cpu_seconds(server):
+    """By model, with Triton and its supervisor as one more."""
+    seconds = Counter()
+    for process in server.processes():
+        model = re.search(r"/models/(\w+)/", " ".join(process.cmdline()))
+        seconds[model[1] if model else "Triton"] += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def predict(server, path, capsys):
+    """`covidnets predict`, less the start of Python. Wall and CPU seconds, for all the slices."""
+    before, own, started = cpu_seconds(server), time.process_time(), time.perf_counter()
+    assert main(["predict", str(path), "--url", server.url, "--format=json"]) == 0
+    seconds, own = time.perf_counter() - started, time.process_time() - own
+    # A skipped slice would cost no inference.
+    assert sum("label" in each for each in json.loads(capsys.readouterr().out)["slices"]) == SLICES
+    return seconds, cpu_seconds(server) - before + Counter(client=own)
 
 
 @replayed
-@pytest.mark.parametrize("protocol", [over_grpc, over_http], ids=["gRPC", "HTTP"])
-@pytest.mark.parametrize("load", LOADS)
-def test_against_a_conventional_deployment(
-    benchmark, request, server, conventional, load, protocol
+@pytest.mark.parametrize("model", MODELS)
+def test_files_to_json_against_the_bare_engines(
+    benchmark, inputs, served_ms, tmp_path, capsys, model
 ):
-    files, count, concurrency = LOADS[load]
-    sides = [partial(protocol, each) for each in (server, conventional)]
-    with sides[0]() as ours, sides[1]() as theirs:
-        theirs(files()[0])
-        assert np.abs(ours(pictures()[0]) - theirs(pictures()[0])).max() < 0.01
-    rounds = [[drive(side, files(), count, concurrency) for side in sides] for _ in range(ROUNDS)]
-    ours, theirs = (
-        [median(each) if concurrency == 1 else total / count for each, total in side]
-        for side in zip(*rounds, strict=True)
-    )
-    figures = {"load": load, "protocol": request.node.callspec.id.rpartition("-")[2]}
-    report(
-        benchmark,
-        ours,
-        "through Triton",
-        ours_ms=1e3 * median(ours),
-        peer_ms=1e3 * median(theirs),
-        **figures,
-    )
+    if not all(path.exists() for path in MODELS[model]):
+        pytest.skip(f"the {model} model's weights are not here")
+    root = tmp_path / "repository"
+    exported = run("export", f"--model={model}", "--engine=fused-cpu", "--repository", root)
+    assert exported.returncode == 0, exported.stderr
+    sides = bare_sides(Repository(root).current(), checkpoints_in(MODELS[model]), tmp_path)
+    bare = []
+    seconds, cpu = {name: [] for name in inputs}, {name: Counter() for name in inputs}
+    with Server(root) as server:
+        server.classify(*pictures(), *dicom_slices())
+        for name in list(inputs) * TURNS:
+            bare.append([side() for side in sides])
+            wall, spent = predict(server, inputs[name], capsys)
+            seconds[name].append(wall / SLICES)
+            cpu[name] += spent
 
-
-@replayed
-def test_against_the_bare_engine(benchmark, server, repository):
-    version = Repository(repository).current()
-    engines = [
-        version.load_engine(member.name, available_cores()) for member in version.model.members
-    ]
-    canvases = canvases_of(pictures(), load_ensemble(SHIPPED)[0].canvas)
-    served, bare = [], []
-    for _ in range(ROUNDS):
-        served.append(drive(partial(over_grpc, server), pictures(), 96, 8)[1] / 96)
-        started = time.perf_counter()
-        for engine in engines:
-            engine.run(canvases)
-        bare.append((time.perf_counter() - started) / len(canvases))
-    figures = {"throughput through Triton, % of the engine's": 100 * median(bare) / median(served)}
-    report(benchmark, served, "figures", figures=figures)
+    engine, *settings = 1e3 * np.median(bare, axis=0)
+    openvino = min(settings)
+    figures = {"bare engine, ms a slice": engine, "bare OpenVINO FP32, ms a slice": openvino}
+    served_ms[model] = {name: 1e3 * median(each) for name, each in seconds.items()}
+    for name, served in served_ms[model].items():
+        figures |= {
+            f"{name} to JSON, ms a slice": served,
+            f"{name}, % of the engine's speed": 100 * engine / served,
+            f"{name}, times the speed of bare OpenVINO FP32": openvino / served,
+        }
+        for other in served_ms.keys() - {model}:
+            figures[f"{name}, times the speed of the {other}"] = served_ms[other][name] / served
+        for part, spent in sorted(cpu[name].items()):
+            figures[f"{name}, CPU ms a slice in {part}"] = 1e3 * spent / (TURNS * SLICES)
+    figures = {f"{model}: {name}": value for name, value in figures.items()}
+    with capsys.disabled():
+        print("", *(f"{value:8.2f}  {name}" for name, value in figures.items()), sep="\n")
+    report(benchmark, seconds["pictures"], "figures", figures=figures)
 
 
 @replayed
@@ -117,20 +133,20 @@ def test_memory_and_idling(benchmark, server):
         samples = []
         while not load.done():
             samples.append(
-                (memory_mb(server), sum(each.memory_info().rss for each in server.family()) / 2**20)
+                (
+                    memory_mb(server),
+                    sum(each.memory_info().rss for each in server.processes()) / 2**20,
+                )
             )
             time.sleep(0.5)
     mapped = {each.path for process in server.family() for each in process.memory_maps()}
     assert not [path for path in mapped if "libtorch" in path] or "fused-cpu" not in server.log
 
-    def cpu_seconds():
-        return sum(sum(each.cpu_times()[:2]) for each in server.family())
-
-    before = cpu_seconds()
+    before = cpu_seconds(server).total()
     time.sleep(5)
     figures = {
         "server memory under load, MB (PSS)": max(samples)[0],
         "server memory under load, MB (sum of RSS)": max(rss for _, rss in samples),
-        "idle server, % of one core": 100 * (cpu_seconds() - before) / 5,
+        "idle server, % of one core": 100 * (cpu_seconds(server).total() - before) / 5,
     }
     report(benchmark, load.result()[0], "figures", figures=figures)

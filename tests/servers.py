@@ -126,6 +126,9 @@ class Server:
             return psutil.Process(self.process.pid).children(recursive=True)
         return []
 
+    def processes(self):
+        return [psutil.Process(self.process.pid), *self.family()]
+
     def triton(self):
         return next(each for each in self.family() if each.name() == "tritonserver")
 

@@ -25,7 +25,7 @@ def files():
 
 
 def memory_mb(server):
-    return sum(process.memory_full_info().pss for process in server.family()) / 2**20
+    return sum(process.memory_full_info().pss for process in server.processes()) / 2**20
 
 
 def soak(server, requests):

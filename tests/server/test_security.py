@@ -38,9 +38,7 @@ def pem(tmp_path_factory):
 
 
 def test_serve_listens_on_loopback_only(server):
-    assert listening([psutil.Process(server.process.pid), *server.family()]) == {
-        ("127.0.0.1", port) for port in server.ports
-    }
+    assert listening(server.processes()) == {("127.0.0.1", port) for port in server.ports}
 
 
 def test_a_private_server_opens_no_port(exported):
