@@ -41,8 +41,8 @@ lint: setup
 	rm -rf build/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target build/installed \
 		--config-settings wheel.cmake=false .
-	PYTHONPATH=build/installed:$$(echo .venv/lib/*/site-packages) \
-		$(BIN)/python -S $(BIN)/lint-imports --no-cache
+	cd build/installed && PYTHONPATH=$$(echo ../../.venv/lib/*/site-packages) \
+		../../$(BIN)/python -S ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-logo
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p covidnets
 
 # After any change to the shipped checkpoints.
