@@ -42,7 +42,7 @@ lint: setup
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target build/installed \
 		--config-settings wheel.cmake=false .
 	cd build/installed && PYTHONPATH=$$(echo ../../.venv/lib/*/site-packages) \
-		../../$(BIN)/python -S ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-logo
+		../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p covidnets
 
 # After any change to the shipped checkpoints.
