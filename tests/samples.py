@@ -2,11 +2,14 @@
 
 import gzip
 import io
+import tempfile
 import zipfile
 from functools import cache
+from pathlib import Path
 
 import imagecodecs
 import nibabel
+import nrrd
 import numpy as np
 from PIL import Image
 from pydicom import dcmwrite, uid
@@ -151,6 +154,37 @@ def write_nifti(path, count=6, seed=0, **options):
     data = nifti_image(chests(count, seed), **options).to_bytes()
     path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
     return path
+
+
+def nrrd_files(slices, name="x.nrrd", encoding="raw", space="LPS", dtype="<i2"):
+    """A volume as pynrrd writes it, by file name. A name that ends in .nhdr gives two files."""
+    signs = [1 if side in "LPS" else -1 for side in space]
+    steps = np.diag([SPACING, SPACING, 2]) * signs
+    header = {
+        "space": space,
+        "space directions": steps,
+        "encoding": encoding,
+        "content": PATIENT_ID,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        nrrd.write(
+            f"{folder}/{name}", np.stack(slices).astype(dtype).T, header, compression_level=1
+        )
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def metaimage_bytes(voxels=b"", shape=(), **fields):
+    """A header, and the voxels after it. `shape` is slices, rows and columns."""
+    header = {
+        "ObjectType": "Image",
+        "NDims": len(shape),
+        "Name": PATIENT_ID,
+        "DimSize": " ".join(map(str, shape[::-1])),
+        "ElementSpacing": f"{SPACING} {SPACING} 2",
+        "ElementType": "MET_SHORT",
+    } | fields
+    header["ElementDataFile"] = header.pop("ElementDataFile", "LOCAL")
+    return "".join(f"{name} = {value}\n" for name, value in header.items()).encode() + voxels
 
 
 def zip_bytes(members, compression=zipfile.ZIP_DEFLATED):

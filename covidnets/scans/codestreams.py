@@ -15,7 +15,8 @@ from covidnets.scans.guard import damaged
 from covidnets.scans.slices import Values
 
 JPEG_START, JPEG_2000_START = b"\xff\xd8\xff", b"\xff\x4f\xff\x51"
-JP2_START = b"\0\0\0\x0cjP"
+_JP2_START = b"\0\0\0\x0cjP"
+FRAME_STARTS = (JPEG_START, JPEG_2000_START, _JP2_START, b"\2\0\0\0\x40\0\0\0")  # The last is RLE.
 _END = b"\xff\xd9"
 _PROGRESSIVE, _LOSSLESS, _JPEG_LS = 0xC2, 0xC3, 0xF7
 _START_OF_FRAME = (0xC0, 0xC1, _PROGRESSIVE, _LOSSLESS, 0xC9, _JPEG_LS)
@@ -55,19 +56,21 @@ def segments(stream: bytes) -> Iterator[tuple[int, int, int]]:
     raise damaged("pixel data")
 
 
-def without_metadata(stream: bytes) -> bytes:
+def without_metadata(stream: bytes, needs_end: bool = False) -> bytes:
     """A codestream without the text, thumbnails and padding in and around it. RLE has none."""
-    if stream.startswith(JP2_START):
+    if stream.startswith(_JP2_START):
         stream = stream[max(0, stream.find(JPEG_2000_START)) :]
     if not stream.startswith((JPEG_START, JPEG_2000_START)):
         return stream
     found = list(segments(stream))
     body = found[-1][2] if found else 2
-    end = stream.find(_END, body)  # Coded pixels never hold these two bytes.
-    if end < 0:
+    # A JPEG file may have a second picture after its end. JPEG 2000 has lengths between its tiles.
+    end = (stream.find if stream.startswith(JPEG_START) else stream.rfind)(_END, body)
+    if end < 0 and needs_end:
         raise damaged("pixel data")
+    coded = memoryview(stream)[body:end] if end > 0 else stream[body:].rstrip(b"\0")
     kept = [stream[start:stop] for marker, start, stop in found if marker not in _METADATA]
-    return b"".join([stream[:2], *kept, memoryview(stream)[body : end + 2]])
+    return b"".join([stream[:2], *kept, coded, _END])
 
 
 def decompress(stream: bytes, shape: tuple[int, int], word: np.dtype[Any]) -> Values:

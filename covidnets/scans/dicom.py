@@ -30,7 +30,6 @@ from covidnets.scans.guard import as_refusal, damaged, guarded
 from covidnets.scans.slices import Plane, centre_height
 from covidnets.scans.streams import (
     File,
-    Inflated,
     OpenFiles,
     Part,
     open_seekable,
@@ -77,7 +76,7 @@ def split_dicom(file: File, files: OpenFiles) -> list[Part]:
             Cursor(stream, _WANTED).read_before(0x00030000, attributes)
             if attributes.text("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
                 return _split(file, stream, attributes)
-            file = file.unpacked(partial(Inflated.open, bits=-zlib.MAX_WBITS), stream.tell())
+            file = file.unpacked(partial(zlib.decompressobj, -zlib.MAX_WBITS), stream.tell())
             with file.open(files) as inflated:
                 return _split(file, inflated, attributes)
     except RefusedError as refusal:

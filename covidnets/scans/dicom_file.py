@@ -10,7 +10,7 @@ from pydicom.filereader import data_element_generator, read_sequence_item
 
 from covidnets.errors import BadInputError
 from covidnets.scans import limits
-from covidnets.scans.codestreams import JP2_START, JPEG_2000_START, JPEG_START
+from covidnets.scans.codestreams import FRAME_STARTS
 from covidnets.scans.dicom_attributes import MAX_VALUE_BYTES, Attributes
 from covidnets.scans.guard import Metered, damaged
 from covidnets.scans.streams import read_exactly
@@ -100,8 +100,7 @@ def compressed_frames(stream: IO[bytes], start: int, count: int) -> list[list[Sp
     for offset in offsets:
         stream.seek(offset + 4)
         head = stream.read(12)
-        is_first = head[4:].startswith((JPEG_START, JPEG_2000_START, JP2_START))
-        if is_first or not frames or len(offsets) == count:
+        if head[4:].startswith(FRAME_STARTS) or not frames or len(offsets) == count:
             frames.append([])
         frames[-1].append((offset + 8, int.from_bytes(head[:4], "little")))
     if len(frames) > count:

@@ -30,7 +30,7 @@ _PATTERNS = {
     Format.FRAME: re.escape(FRAME_SIGNATURE),
     # Without a preamble, files start with an element of group 0, 2 or 8, in either byte order.
     Format.DICOM: rb"(?:.{128})?DICM|\0\0\0\0\x04\0\0\0.{4}\0\0"
-    rb"|(?:[\x02\x08]\0[\0-\x60]\0|\0[\x02\x08]\0[\0-\x60])(?:[A-Z]{2}|[\0-\x7f]\0\0\0)",
+    rb"|(?:[\x02\x08]\0[\0-\x60]\0|\0[\x02\x08]\0[\0-\x60])(?:[A-Z]{2}|.\0\0\0|\0\0\0.)",
     # The last two are the sizes of an Analyze header, which NIfTI extends.
     Format.NIFTI: rb".{344}n[+i]1\0|.{4}n[+i]2\0|\x5c\x01\0\0|\0\0\x01\x5c",
     Format.NRRD: rb"NRRD000",

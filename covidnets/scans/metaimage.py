@@ -12,7 +12,7 @@ from covidnets.errors import BadInputError, SkippedError
 from covidnets.scans import limits
 from covidnets.scans.guard import damaged
 from covidnets.scans.slices import Values
-from covidnets.scans.streams import File, Inflated, OpenFiles, Part
+from covidnets.scans.streams import ZLIB_OR_GZIP, File, OpenFiles, Part
 from covidnets.scans.values import Scale
 from covidnets.scans.volumes import NOT_A_VOLUME, Grid, data_file, split_stored
 
@@ -75,7 +75,7 @@ def split_metaimage(file: File, files: OpenFiles) -> list[Part]:
     data = file if is_local else data_file(file, fields["ElementDataFile"])
     offset = skip if skip > 0 else text.tell() if is_local else 0
     if fields.is_true("CompressedData"):
-        data, offset = data.unpacked(Inflated.open, offset), 0
+        data, offset = data.unpacked(ZLIB_OR_GZIP, offset), 0
     elif skip == -1:
         offset = data.size - grid.bytes
     return split_stored(data, offset, grid, scale, files)

@@ -3,7 +3,7 @@
 import bz2
 import io
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import nrrd  # type: ignore[import-untyped]
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from covidnets.errors import BadInputError, SkippedError
 from covidnets.scans import limits
 from covidnets.scans.guard import damaged
-from covidnets.scans.streams import File, Inflated, OpenFiles, Part
+from covidnets.scans.streams import ZLIB_OR_GZIP, File, OpenFiles, Part
 from covidnets.scans.values import Scale
 from covidnets.scans.volumes import NO_ORIENTATION, NOT_A_VOLUME, Grid, data_file, split_stored
 
@@ -21,9 +21,9 @@ _SPACES = {
     **dict.fromkeys(("right-anterior-superior", "ras"), (-1, -1, 1)),
     **dict.fromkeys(("left-anterior-superior", "las"), (1, -1, 1)),
 }
-_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    **dict.fromkeys(("gzip", "gz"), Inflated.open),
-    **dict.fromkeys(("bzip2", "bz2"), bz2.open),
+_CODECS: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys(("gzip", "gz"), ZLIB_OR_GZIP),
+    **dict.fromkeys(("bzip2", "bz2"), bz2.BZ2Decompressor),
 }
 
 
@@ -50,12 +50,12 @@ def split_nrrd(file: File, files: OpenFiles) -> list[Part]:
     grid = Grid(fields["sizes"], nrrd.read_data(voxel, io.BytesIO(bytes(8))).dtype, affine)
 
     encoding, skip = fields["encoding"].lower(), fields.get("byteskip", 0)
-    if encoding not in ("raw", *_UNPACKERS) or fields.get("lineskip"):
+    if encoding not in ("raw", *_CODECS) or fields.get("lineskip"):
         raise BadInputError("the NRRD voxels are text or follow text: save them raw or as gzip")
     start = 0 if "datafile" in fields else text.tell()
     data = data_file(file, fields["datafile"]) if "datafile" in fields else file
     if encoding == "raw":
         offset = data.size - grid.bytes if skip == -1 else start + skip
     else:
-        data, offset = data.unpacked(_UNPACKERS[encoding], start), max(skip, 0)
+        data, offset = data.unpacked(_CODECS[encoding], start), max(skip, 0)
     return split_stored(data, offset, grid, Scale(), files)

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ _OTHER_NAME = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _ZIPPED_DOCUMENTS = (".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".jar", ".npz", ".pt")
+_VOLUME_NAME = re.compile(r".*\.(nii|nrrd|nhdr|mh[ad]|zip)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _VOXELS_NAME = re.compile(r"(.*)\.(img|z?raw)(\.gz|\.bz2)?", re.IGNORECASE | re.DOTALL)
 _HEADER_ENDS = (".hdr", ".hdr.gz", ".HDR", ".mhd", ".MHD", ".nhdr")
 
@@ -131,7 +132,7 @@ class _Lister:
     def __init__(self) -> None:
         # Listing runs ahead of reading, and would otherwise close what reading still needs.
         self._listing, self._reading = OpenFiles(), OpenFiles()
-        self._pairs: set[str] = set()  # the paths of both halves of detached volumes
+        self._volumes: set[str] = set()  # so that a header and its voxels are listed once
 
     def sources(self, files: Iterable[File]) -> Iterator[Source]:
         with closing(self._listing):
@@ -139,14 +140,12 @@ class _Lister:
                 yield from self._expand(file, Allowance(file.size))
 
     def _expand(self, file: File, allowance: Allowance) -> Iterator[Source]:
-        if file.path in self._pairs:
+        if file.path in self._volumes:
             return
         name = os.path.basename(file.path)  # noqa: PTH119
-        if voxels := _VOXELS_NAME.fullmatch(name):
-            headers = (file.beside(voxels[1] + end) for end in _HEADER_ENDS)
-            if header := next(filter(None, headers), None):
-                yield from self._expand(header, allowance)
-                return
+        if header := self._header_of(file, name):
+            yield from self._expand(header, allowance)
+            return
         kind = None
         try:
             file, kind = self._recognise(file, name)
@@ -155,19 +154,24 @@ class _Lister:
                     members = list_archive(file, self._listing, allowance)
         except Exception as error:
             refusal = as_refusal(error)
-            is_volume = kind is Format.ZIP or re.search(
-                r"(?i)\.(nii|nrrd|nhdr|mh[ad]|zip)(\.gz)?$", name
-            )
-            yield from self.listed(file, "file", lambda: [Part(refusal)], bool(is_volume))
+            is_volume = kind is Format.ZIP or bool(_VOLUME_NAME.fullmatch(name))
+            yield from self.listed(file, "file", lambda: [Part(refusal)], is_volume)
             return
         if kind is Format.ZIP:
             for member in members:
                 yield from self._expand(member, allowance)
         elif kind:
-            if kind in VOLUMES:
-                self._pairs.add(file.path)
             parts = partial(split, file, kind, self._listing)
             yield from self.listed(file, kind.value, parts, kind in VOLUMES)
+
+    def _header_of(self, file: File, name: str) -> File | None:
+        """The header of the same name, if the file holds a detached volume's voxels."""
+        if voxels := _VOXELS_NAME.fullmatch(name):
+            for header in filter(None, (file.beside(voxels[1] + end) for end in _HEADER_ENDS)):
+                with suppress(RefusedError):
+                    if self._recognise(header, "")[1] in VOLUMES:
+                        return header
+        return None
 
     def _recognise(self, file: File, name: str) -> tuple[File, Format | None]:
         """The file, unpacked if it is gzip, and its format. Hidden clutter has none."""
@@ -201,7 +205,7 @@ class _Lister:
             parts = [Part(as_refusal(error))]
         data = parts[0].data_file or file
         if is_volume:
-            self._pairs.add(data.path)
+            self._volumes.update((file.path, data.path))
         disks = tuple(dict.fromkeys(filter(None, (file.disk, data.disk))))
         origin = Path(file.disk.path) if file.disk else None
         folder, stamp = str(Path(file.path).parent), " ".join(disk.stamp for disk in disks)

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, NamedTuple, TypeVar, cast
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _SPOOL_IN_MEMORY = 16 * limits.MIB
 _CHUNK_BYTES = 1 << 16
+ZLIB_OR_GZIP = partial(zlib.decompressobj, zlib.MAX_WBITS | 32)
 CHANGED = "it has changed since it was listed: run again"
 
 
@@ -85,14 +87,14 @@ class File:
         if self.single and slices > 1:
             raise BadInputError("the file holds several slices: split it first, as the client does")
 
-    def unpacked(self, unpack: Callable[[IO[bytes]], Any] = gzip.open, start: int = 0) -> "File":
-        """What the compressed data from `start` on holds."""
+    def unpacked(self, new_codec: Callable[[], Any] | None = None, start: int = 0) -> "File":
+        """What this gzip file holds, or with a codec, what the data from `start` on does."""
 
         @contextmanager
         def open_inner(files: OpenFiles) -> Iterator[IO[bytes]]:
             with self.open(files) as stream:
                 stream.seek(start)
-                with unpack(stream) as inner:
+                with _unpacking(stream, new_codec) as inner:
                     yield inner
 
         return replace(self, open=open_inner, packed=True)
@@ -141,16 +143,18 @@ def _close_from(slots: list[tuple[File, Any, ExitStack]], depth: int) -> None:
         slots.pop()[2].close()
 
 
-class Inflated(io.RawIOBase):
-    """What `gzip.open` is to gzip data, for zlib data or, with negative `bits`, bare deflate."""
+def _unpacking(stream: IO[bytes], new_codec: Callable[[], Any] | None) -> IO[bytes]:
+    if new_codec:
+        return io.BufferedReader(_Decompressed(stream, new_codec))
+    return cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
 
-    def __init__(self, packed: IO[bytes], bits: int) -> None:
-        self._packed, self._start, self._bits = packed, packed.tell(), bits
-        self._inflater, self._at = zlib.decompressobj(bits), 0
 
-    @classmethod
-    def open(cls, packed: IO[bytes], bits: int = zlib.MAX_WBITS | 32) -> IO[bytes]:
-        return io.BufferedReader(cls(packed, bits), _CHUNK_BYTES)
+class _Decompressed(io.RawIOBase):
+    """What `gzip.open` is to gzip files, for zlib, deflate and bzip2 data inside other files."""
+
+    def __init__(self, packed: IO[bytes], new_codec: Callable[[], Any]) -> None:
+        self._packed, self._start, self._new_codec = packed, packed.tell(), new_codec
+        self._codec, self._at = new_codec(), 0
 
     def readable(self) -> bool:
         return True
@@ -159,10 +163,11 @@ class Inflated(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         chunk = b""
-        while not chunk and not self._inflater.eof:
-            packed = self._inflater.unconsumed_tail or self._packed.read(_CHUNK_BYTES)
-            chunk = self._inflater.decompress(packed, len(buffer))
-            if not packed and not chunk:
+        while not chunk and not self._codec.eof:
+            packed = getattr(self._codec, "unconsumed_tail", b"")
+            if not packed and getattr(self._codec, "needs_input", True):
+                packed = self._packed.read(_CHUNK_BYTES)
+            if not (chunk := self._codec.decompress(packed, len(buffer))) and not packed:
                 raise EOFError
         buffer[: len(chunk)] = chunk
         self._at += len(chunk)
@@ -172,7 +177,7 @@ class Inflated(io.RawIOBase):
         target = offset + self._at if whence == os.SEEK_CUR else offset
         if target < self._at:
             self._packed.seek(self._start)
-            self._inflater, self._at = zlib.decompressobj(self._bits), 0
+            self._codec, self._at = self._new_codec(), 0
         while self._at < target and self.read(min(target - self._at, limits.MIB)):
             pass
         return self._at

@@ -49,7 +49,7 @@ def _read_page(file: File, index: int, files: OpenFiles) -> bytes:
     _check(page, tiff)
     values = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     values = np.moveaxis(values, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
-    if page.photometric == PHOTOMETRIC.PALETTE:
+    if page.photometric == PHOTOMETRIC.PALETTE and np.ndim(page.colormap) == 2:
         palette = page.colormap.T
         values = palette.take(values[..., 0], axis=0, mode="clip")
         values = (values >> 8 if palette.max() > 255 else values).astype(np.uint8)

@@ -51,6 +51,11 @@ class Scale(Struct, frozen=True, omit_defaults=True):
             return words & (np.iinfo(words.dtype).max >> unused)
         return (words << unused) >> unused if unused else words
 
+    def wrapped(self) -> "Scale":
+        """A range that starts just below air holds a whole scan, however its sign is marked."""
+        lowest = (_BELOW_AIR - self.intercept) / self.slope
+        return replace(self, lowest=int(min(max(lowest, -40_000), 40_000)))
+
     def window(self, words: Values) -> NDArray[np.uint8]:
         """The lung window, with the pixels outside the scan turned into air."""
         stored = self.stored(words)
@@ -141,7 +146,7 @@ def checked_scale(words: Values, claimed: Scale) -> Scale:
     levels = Levels.of(sample)
     bright = sample > (levels.air + levels.tissue) / 2
     is_noise = np.mean(bright[:, 1:] != bright[:, :-1]) > 0.25
-    is_air = abs(levels.air - _AIR) < 60 and levels.tissue < -400 and (sample > -700).any()
+    is_air = abs(levels.air - _AIR) < 60 and 0 < np.mean(sample > -700) < 0.15
     is_airless = abs(levels.air) < 150 and levels.tissue < 700 and (sample < -50).any()
     if is_noise or is_air or is_airless or not levels.air < levels.tissue:
         return claimed
@@ -150,10 +155,9 @@ def checked_scale(words: Values, claimed: Scale) -> Scale:
 
 def _signs(slices: Sequence[Values], claimed: Scale) -> Iterator[Scale]:
     """The claim, after the other sign if that leaves fewer values which no scanner measures."""
-    dtype, cut = slices[0].dtype, (_BELOW_AIR - claimed.intercept) / claimed.slope
-    # A range that starts just below air holds a whole scan, whether it is marked signed or not.
-    wrapped = replace(claimed, lowest=int(min(max(cut, -4e4), 4e4)))
-    could_wrap = dtype == np.uint16 or (dtype == np.int16 and (claimed.unused_bits or cut > 1e4))
+    dtype, wrapped = slices[0].dtype, claimed.wrapped()
+    is_narrow_or_offset = claimed.unused_bits or claimed.intercept < -10_000
+    could_wrap = dtype == np.uint16 or (dtype == np.int16 and is_narrow_or_offset)
 
     def impossible(scale: Scale) -> int:
         low, high = ((end - scale.intercept) / scale.slope for end in (_BELOW_AIR, _ABOVE_METAL))
@@ -178,7 +182,8 @@ def _shifted(slices: Sequence[Values], scale: Scale, direction: int) -> Scale | 
         for air, intercept, white in product((levels.air, levels.darkest), _INTERCEPTS, whites):
             offset, (least, most) = intercept - white * slope, _INTERCEPTS[intercept]
             if least < air + offset < most and _FAT < levels.tissue + offset < _CONTRAST:
-                return replace(scale, slope=slope, intercept=offset)
+                shifted = replace(scale, slope=slope, intercept=offset)
+                return shifted if scale.lowest is None or slope < 0 else shifted.wrapped()
     return None
 
 
@@ -191,7 +196,7 @@ def window_white(slices: Sequence[Values]) -> int | None:
     white = 1 if top < 1.001 else 255 if top < 255.5 else 65535 if (sample % 256).any() else 65280
     air, tissue, _ = Levels.of(sample[:: max(1, sample.size // 5000)])
     # Scaling from the least to the greatest value leaves hardly a pixel at the top.
-    is_clipped = np.mean(sample > 0.99 * top) > 0.001
+    is_clipped = np.mean(sample > 0.999 * top) > 0.001
     return white if is_clipped and tissue > 0.6 * white and tissue - air > white / 3 else None
 
 

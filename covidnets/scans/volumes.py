@@ -1,6 +1,7 @@
 """Volumes as axial slices that keep their place in the patient."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -118,7 +119,7 @@ def split_stored(data: File, offset: int, grid: Grid, scale: Scale, files: OpenF
     data.check_count(grid.count)
     if offset < 0:
         raise BadInputError("the file is truncated")
-    limits.check_volume_bytes(offset + grid.bytes)
+    (limits.check_slice_bytes if data.single else limits.check_volume_bytes)(offset + grid.bytes)
     open_slices = partial(_open_slices, offset, grid)
     with open_slices(data, files) as read_slice:
         sample = _sample(grid, read_slice)
@@ -132,6 +133,8 @@ def split_stored(data: File, offset: int, grid: Grid, scale: Scale, files: OpenF
 
 def data_file(header: File, name: str, *others: str) -> File:
     """The file that holds a detached header's voxels."""
+    if re.fullmatch(r"LIST( .*)?|.*%\d*[di].* \d+.*", name):
+        raise BadInputError("the voxels are spread over several files: save them as one")
     for each in (name, *others):
         if found := header.beside(each):
             return found

@@ -12,6 +12,7 @@ import zlib
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 from pydicom import uid
 
 from covidnets.scans import limits
@@ -94,6 +95,21 @@ def tiff(pages, values=1):
     return b"II*\0\x08\0\0\0" + b"".join(chain)
 
 
+def tiff_claiming(**tags):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, np.zeros((16, 16), np.uint8), tile=(16, 16), compression="zlib")
+    buffer.seek(0)
+    with tifffile.TiffFile(buffer) as file:
+        for name, value in tags.items():
+            file.pages[0].tags[name].overwrite(value)
+    return buffer.getvalue()
+
+
+def nrrd_claiming(sizes):
+    (data,) = scans.nrrd_files([np.zeros((3, 3))] * 3, encoding="gzip").values()
+    return data.replace(b"sizes: 3 3 3", b"sizes: " + sizes)
+
+
 def nifti(*shape):
     header = nibabel.Nifti1Image(np.zeros((1, 1, 1), np.int16), np.eye(4)).header
     header.set_data_shape(shape)
@@ -143,6 +159,12 @@ CASES = {
     "frames.nii": (lambda: nifti(8, 8, limits.MAX_FRAMES + 1), "slices in one file"),
     "frames.tif": (lambda: tiff(limits.MAX_FRAMES + 1), "slices in one file"),
     "volume.nii": (lambda: nifti(4096, 4096, 1000), "8 GiB"),
+    "pixels.mha": (lambda: scans.metaimage_bytes(b"", (1, 30_000, 30_000)), "pixels"),
+    "volume.mha": (lambda: scans.metaimage_bytes(b"", (1000, 4096, 4096)), "8 GiB"),
+    "frames.nrrd": (lambda: nrrd_claiming(b"8 8 10001"), "slices in one file"),
+    "volume.nrrd": (lambda: nrrd_claiming(b"4096 4096 1000"), "8 GiB"),
+    "pixels.tif": (lambda: tiff_claiming(ImageWidth=60_000, ImageLength=60_000), "pixels"),
+    "tiles.tif": (lambda: tiff_claiming(TileWidth=60_000, TileLength=60_000), "64 MiB"),
     "tags.tif": (lambda: tiff(1, values=2**30), "damaged"),
     "items.dcm": (lambda: dicom_with(SEQUENCE + EMPTY_ITEM * 10**6), "limit on its size"),
     "value.dcm": (lambda: dicom_with(SEQUENCE + OPEN_ITEM + HUGE_VALUE), "limit on its size"),

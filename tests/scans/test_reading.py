@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -40,6 +41,11 @@ def samples():
     files["one.nii"] = scans.nifti_image(SLICES[:1]).to_bytes()
     files["x.nii"] = scans.nifti_image(SLICES, axes="SPL").to_bytes()
     files["x.nii.gz"] = gzip.compress(scans.nifti_image(SLICES).to_bytes())
+    files |= scans.nrrd_files(SLICES) | scans.nrrd_files(SLICES, "gzip.nrrd", "gzip")
+    voxels, shape = np.stack(SLICES).tobytes(), np.shape(SLICES)
+    files["x.mha"] = scans.metaimage_bytes(voxels, shape)
+    files["zlib.mha"] = scans.metaimage_bytes(zlib.compress(voxels), shape, CompressedData=True)
+    files["encoded-1"] = next(sources_in("x", files["jpeg-ls.dcm"])).read()
     files["x.zip"] = scans.zip_bytes({name: files[name] for name in ("x.png", "rle-frames.dcm")})
     return files
 
@@ -117,9 +123,25 @@ def test_fuzzed_files_are_read_or_refused_without_a_word_about_the_patient(name)
         refusals += [each for each in outcomes(name, bytes(data)) if isinstance(each, RefusedError)]
     assert refusals
     for refusal in refusals:
+        assert "a fault in covidnets" not in str(refusal)
         assert "secret" not in str(refusal).lower()
         assert refusal.__cause__ is None
         assert refusal.__context__ is None or refusal.__suppress_context__
+
+
+@pytest.mark.parametrize("fault", [TypeError, ValueError, KeyError, ZeroDivisionError])
+@pytest.mark.parametrize("step", ["dicom._plane", "dicom.native_frames"])
+def test_a_fault_of_our_own_is_not_called_damage(monkeypatch, step, fault):
+    def fail(*_):
+        raise fault(scans.PATIENT_ID)
+
+    data = samples()["explicit.dcm"]
+    monkeypatch.setattr(f"covidnets.scans.{step}", fail)
+    with pytest.raises(fault):
+        read_slice(data)
+    (refusal,) = outcomes("x.dcm", data)
+    assert str(refusal).startswith(f"a fault in covidnets, not in the file: {fault.__name__} in")
+    assert scans.PATIENT_ID not in str(refusal)
 
 
 def test_threads_leave_warnings_and_loggers_as_they_were():

@@ -44,6 +44,35 @@ def test_natural_order_without_clutter(tmp_path):
     assert [source.folder for source in members[2:4]] == ["x.zip/a/b", "x.zip"]
 
 
+@pytest.mark.parametrize("keeps_times", [False, True])
+@pytest.mark.parametrize("was_read", [False, True])
+@pytest.mark.parametrize("kind", ["dicom", "frames", "nifti", "zip", "bmp"])
+def test_a_file_that_has_changed_is_refused(tmp_path, monkeypatch, kind, was_read, keeps_times):
+    def content(seed):
+        slices = [scans.small_chest(seed)] * 2
+        bmp = scans.picture_bytes(lung_window(slices[0]), "BMP")
+        return {
+            "dicom": scans.dicom_bytes(scans.ct_dataset(slices[0])),
+            "frames": scans.dicom_bytes(scans.enhanced_dataset(slices, PatientID=str(seed))),
+            "nifti": scans.nifti_image(slices).to_bytes(),
+            "zip": scans.zip_bytes({"a": bmp}, zipfile.ZIP_STORED),
+            "bmp": bmp,
+        }[kind]
+
+    if keeps_times and not was_read:  # as on a file system that counts whole seconds
+        monkeypatch.setattr("covidnets.scans.streams._stamp", lambda _: "")
+    write(tmp_path, {"x": content(0)})
+    before = (tmp_path / "x").stat()
+    source, *_ = find_sources([tmp_path])
+    if was_read:
+        source.read()
+    write(tmp_path, {"x": content(2)})
+    if keeps_times:
+        os.utime(tmp_path / "x", ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(BadInputError, match="changed since it was listed"):
+        source.read()
+
+
 def test_a_plain_file(tmp_path):
     write(tmp_path, {".named.png": PNG})
     (source,) = find_sources([tmp_path / ".named.png"])
@@ -55,6 +84,13 @@ def test_each_file_appears_once(tmp_path):
     (tmp_path / "a/loop").symlink_to(tmp_path)
     (tmp_path / "b.png").symlink_to(tmp_path / "a/x.png")
     assert found(tmp_path, tmp_path / "a/x.png", tmp_path, tmp_path / "a") == [("a/x.png", PNG)]
+
+
+def test_a_link_met_before_its_target_stands_for_it(tmp_path):
+    write(tmp_path, {"b/x.png": PNG, "c.png": PNG})
+    (tmp_path / "a.png").symlink_to(tmp_path / "b/x.png")
+    (tmp_path / "d").symlink_to(tmp_path / "b")
+    assert found(tmp_path) == [("a.png", PNG), ("c.png", PNG)]
 
 
 def test_what_cannot_be_read_fails_alone(tmp_path):
@@ -103,6 +139,18 @@ def test_walking_is_lazy_and_a_vanished_file_is_an_error(tmp_path):
 )
 def test_garbage_is_an_error_only_when_named_like_a_scan(name, data, refusal):
     assert [outcome(source) for source in sources_in(name, data)] == [refusal]
+
+
+@pytest.mark.parametrize("data", [b"", bytes(100), bytes(10_000)], ids=len)
+@pytest.mark.parametrize("name", ["Z13", "AB", "EEFFAB", "slice 3", "3.ct", "a.dcm.part", "a.img"])
+def test_a_file_without_content_may_be_a_lost_slice(name, data):
+    assert [outcome(source) for source in sources_in(name, data)] == [BadInputError]
+
+
+def test_hidden_scans_are_read_and_other_hidden_files_are_not_mentioned(tmp_path):
+    scans_there = dict.fromkeys([".625 mm chest/1.png", ".hidden/1.png", ".png"], PNG)
+    write(tmp_path, scans_there | {".gitignore": b"*", ".keep": b"", ".Trash-1000/1.png": PNG})
+    assert found(tmp_path) == list(scans_there.items())
 
 
 def test_office_documents_and_empty_archives_are_skipped():
