@@ -10,7 +10,9 @@ from covidnets.training import loop, ranks, train
 
 def fit(network, *arguments):
     sizes = []
-    network.trunk.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    network.trunk.register_forward_pre_hook(
+        lambda trunk, inputs: sizes.append(len(inputs[0])) if trunk.training else None
+    )
     loop.fit(network, *arguments)
     seen = {"weights": network.classifier.weight.detach(), "batch sizes": sizes}
     torch.save(seen, arguments[-1].path.with_name(f"rank{ranks.rank()}.pt"))

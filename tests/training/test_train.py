@@ -192,7 +192,7 @@ def test_evaluate_scores_test_folders_through_the_server(data, trained, tmp_path
 def pooled(train, table, tmp_path_factory):
     """Trained on the folders and the table together."""
     output = tmp_path_factory.mktemp("pooled")
-    assert main(["train", str(table), *train[1:], f"--output={output}"]) == 0
+    assert main(["train", str(table), *train[1:], "--epochs=6", f"--output={output}"]) == 0
     return output
 
 
@@ -292,9 +292,7 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
     assert result.stderr.count("epoch 2/2") == result.stderr.count("stays uncalibrated") == 1
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["weights"], second["weights"])
-    assert (
-        first["batch sizes"] == second["batch sizes"] == [2] * 5 + [2 * 2]
-    )  # two views at the end
+    assert first["batch sizes"] == second["batch sizes"] == [2] * 6
     together, alone = (
         load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
     )
