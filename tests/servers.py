@@ -23,6 +23,8 @@ from covidnets.server.hangs import is_alive
 COVIDNETS = [sys.executable, "-m", "covidnets"]
 # Only a bound on hanging: no test measures speed.
 PATIENCE = 120
+INFER = "/v2/models/covidnets/infer"
+ONE_FILE = {"Inference-Header-Content-Length": "0"}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

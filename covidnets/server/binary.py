@@ -15,6 +15,13 @@ from covidnets.extras import require_server
 _FIRST_SAFE_VERSION = (2, 59, 1)
 # Release 24.12, the first whose Python backend knows numpy 2.
 _FIRST_NUMPY_2_VERSION = (2, 53, 0)
+_MALLOC = {
+    # With an arena for each of Triton's threads, each would keep its own peak of freed memory.
+    "MALLOC_ARENA_MAX": "2",
+    # Otherwise a slice's buffers go back to the kernel, and the next pays 1 ms in page faults.
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -74,8 +81,7 @@ class Triton:
         }
         # The cores are already divided between the steps, so no library may start its own pool.
         pools = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        # With an arena for each of Triton's threads, each would keep its own peak of freed memory.
-        return {"MALLOC_ARENA_MAX": "2"} | os.environ | extended | pools
+        return _MALLOC | os.environ | extended | pools
 
 
 def find_triton() -> Triton:

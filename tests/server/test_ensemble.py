@@ -13,9 +13,10 @@ from tritonclient.utils import InferenceServerException
 
 from covidnets import Client
 from covidnets.imaging.phantom import draw_phantom
+from covidnets.protocol import SliceRecord, Verdict
 from tests import samples as scans
 from tests.models import CANVAS, CLASSES, canvases_of, picture, pytorch_probabilities
-from tests.servers import http, rows
+from tests.servers import INFER, ONE_FILE, http, rows
 
 BLANK = scans.picture_bytes(np.zeros((200, 300), np.uint8))
 DOCS = Path(__file__).parents[2] / "docs"
@@ -199,13 +200,18 @@ def test_the_documented_http_examples_work(server, tmp_path, language):
         )
 
 
+def test_the_docs_name_every_output_and_field(server):
+    outputs = server.grpc.get_model_metadata("covidnets").outputs
+    names = [each.name for each in outputs] + [
+        *SliceRecord.__struct_fields__,
+        *Verdict.__struct_fields__,
+    ]
+    text = (DOCS / "serving.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
 def test_a_lone_refusal_over_http_is_a_400(server):
-    status, body = http(
-        server.http_port,
-        "/v2/models/covidnets/infer",
-        BLANK,
-        {"Inference-Header-Content-Length": "0"},
-    )
+    status, body = http(server.http_port, INFER, BLANK, ONE_FILE)
     assert (status, b"skipped: a blank" in body) == (400, True)
 
 

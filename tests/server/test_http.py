@@ -12,11 +12,9 @@ from covidnets.scans.limits import MAX_SLICE_BYTES
 from covidnets.server.endpoints import MAX_HTTP_BYTES
 from tests import samples as scans
 from tests.models import picture
-from tests.servers import PATIENCE, http
+from tests.servers import INFER, ONE_FILE, PATIENCE, http
 
-INFER = "/v2/models/covidnets/infer"
-LENGTH = "Inference-Header-Content-Length"
-ONE_FILE = {LENGTH: "0"}
+(LENGTH,) = ONE_FILE
 
 
 @pytest.fixture(autouse=True)

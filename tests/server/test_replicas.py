@@ -1,13 +1,30 @@
-"""Two real servers on loopback, behind one name."""
+"""Finding and leaving replicas: real servers on loopback, behind one name."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+from tritonclient.grpc import InferenceServerClient
 
 from covidnets import Client
+from covidnets.repository import Repository
+from covidnets.server import endpoints
+from covidnets.server.binary import find_triton
+from covidnets.server.scratch import scratch_path
+from covidnets.server.supervisor import Supervisor
 from tests.models import picture
-from tests.servers import Server, amend, rows, wait_until
+from tests.servers import (
+    INFER,
+    ONE_FILE,
+    Server,
+    amend,
+    free_ports,
+    http,
+    inputs_of,
+    rows,
+    wait_until,
+)
 
 NAME = "replicas.test"
 # Holds one request, and with it the server's drain, until a file appears.
@@ -69,7 +86,7 @@ def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
         wait_until(lambda: classifies(client, 24) and answered(server) > before)
         assert classifies(taking_turns)
 
-        held = pool.submit(old.infer, "covidnets", IMAGE=rows([b"hold", picture(0)]))
+        held = pool.submit(http, old.http_port, INFER, b"hold", ONE_FILE, old.host)
         try:
             wait_until(release.with_suffix(".held").exists)
             old.process.terminate()
@@ -79,4 +96,22 @@ def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
             assert old.process.poll() is None, "it must still have been draining"
         finally:
             release.touch()
-        assert held.result().as_numpy("STATUS")[1, 0] == b"ok"
+        status, body = held.result()
+        assert (status, b"in ensemble" in body) == (400, True), "HTTP must be drained too"
+
+
+def test_connections_end_with_age_and_no_request_fails(exported, monkeypatch):
+    monkeypatch.setattr(endpoints, "_CONNECTION_AGE_MS", 300)
+    scratch, (port,), seen = scratch_path(), free_ports(1), set()
+    options = endpoints.Endpoints(grpc_port=port).options(scratch)
+
+    def keeps_reconnecting():
+        connection.infer("covidnets", inputs_of({"IMAGE": rows([picture(0)] * 8)}))
+        peers = (each.raddr for each in supervisor.process.server.net_connections("tcp"))
+        seen.update(filter(None, peers))
+        return len(seen) > 3
+
+    with closing(Supervisor(find_triton(), options, [("127.0.0.1", port)], scratch)) as supervisor:
+        supervisor.start(Repository(exported).current())
+        with InferenceServerClient(f"127.0.0.1:{port}") as connection:
+            wait_until(keeps_reconnecting)

@@ -13,7 +13,7 @@ from covidnets.errors import ServerUnreachableError, UsageError
 from covidnets.server.binary import Triton, find_triton
 from covidnets.server.endpoints import Endpoints, ServerTls
 from tests.models import picture
-from tests.servers import Server, http, run
+from tests.servers import INFER, ONE_FILE, Server, http, run
 
 
 def listening(processes):
@@ -136,8 +136,7 @@ def test_tls(exported, pem):
         assert not classifies(server, None)
         assert not classifies(server, Tls(pem / "theirs.ca"))
         assert server.ready()
-        headers = {"Inference-Header-Content-Length": "0"}
-        assert http(server.http_port, "/v2/models/covidnets/infer", picture(0), headers)[0] == 403
+        assert http(server.http_port, INFER, picture(0), ONE_FILE)[0] == 403
 
 
 def test_the_certificate_must_bear_the_name_that_the_caller_gave(exported, tmp_path):
