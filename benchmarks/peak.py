@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from covidnets.engines.cpu_program import STEM_SIDE, WINOGRAD_POINTS, Kind
+from covidnets.engines.cpu_network import STEM_SIDE, WINOGRAD_POINTS, Kind
 from covidnets.engines.fused_cpu import variants
 
 _FLAGS = {
@@ -32,11 +32,11 @@ def measure_peaks(folder):
     return {name: max(rate(loops[name]) for _ in range(100)) for name in ("fp32", "int16")}
 
 
-def int16_multiply_adds(program):
+def int16_multiply_adds(network):
     """What the engine's products compute for one slice. Transforms and scaling are not counted."""
     total = 0
-    for step in program.steps[:-1]:
-        height, width, _ = program.buffers[step.target.buffer]
+    for step in network.steps[:-1]:
+        height, width, _ = network.buffers[step.target.buffer]
         rows, depth = height * width, step.size**2 * step.source.channels
         if step.kind == Kind.STEM:
             rows, depth = 4 * rows, STEM_SIDE**2

@@ -17,7 +17,7 @@ from benchmarks.peak import int16_multiply_adds, measure_peaks
 from benchmarks.race import BATCH, Entrant, confined_to, fastest, race
 from benchmarks.stopwatch import replayed, report
 from covidnets.engines import Outputs
-from covidnets.engines.cpu_program import Program
+from covidnets.engines.cpu_network import PackedNetwork
 from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.engines.plan import compile_plan
 from covidnets.export.fused_cpu import lower
@@ -52,7 +52,7 @@ class Member:
     network: Network
     plain: Path
     rewritten: Path
-    program: Program
+    network: PackedNetwork
     reference: Outputs
 
 
@@ -83,7 +83,7 @@ def member_of(architecture, canvas, folder):
 
 def runner_of(side, member, setting, side_by_side):
     if side == FUSED:
-        engine = FusedCpu(member.program, setting.threads)
+        engine = FusedCpu(member.network, setting.threads)
         return peers.Runner(np.asarray, lambda canvases: engine.run(canvases).logits)
     if side == "pytorch":
         return peers.pytorch_runner(member.network, setting)
@@ -166,7 +166,7 @@ def test_engine(benchmark, folder, peaks, cores, row, mode, side):
     }
     if side == FUSED:
         architectures, canvas = ROWS[row]
-        work = sum(int16_multiply_adds(member_of(n, canvas, folder).program) for n in architectures)
+        work = sum(int16_multiply_adds(member_of(n, canvas, folder).network) for n in architectures)
         benchmark.extra_info |= {
             "variant": variants()[0],
             "int16_gmacs_per_slice": work / 1e9,

@@ -18,12 +18,15 @@ class Limits(NamedTuple):
 
 
 PARITY = Limits(probabilities=0.01, logits=0.02, features=0.01, maps=0.02, opacity=0.01)
+EIGHT_BIT = Limits(probabilities=0.05, logits=0.1, features=0.05, maps=0.1, opacity=0.05)
 
 
 class EngineKind(NamedTuple):
     gpu: bool
     file: str = "model.engine"
     limits: Limits = PARITY
+    # Whether export may choose it when no engine is named.
+    automatic: bool = True
 
 
 # Best first.
@@ -31,4 +34,5 @@ ENGINES = {
     "tensorrt": EngineKind(gpu=True, file="model.plan"),
     "fused-gpu": EngineKind(gpu=True),
     "fused-cpu": EngineKind(gpu=False),
+    "fused-cpu-int8": EngineKind(gpu=False, limits=EIGHT_BIT, automatic=False),
 }

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ _BUILDERS: dict[str, Callable[[onnx.ModelProto, Path], None]] = {
     "tensorrt": tensorrt.build,
     "fused-gpu": fused_gpu.build,
     "fused-cpu": fused_cpu.build,
+    "fused-cpu-int8": partial(fused_cpu.build, int8=True),
 }
 # With two, the gate's batches reach both ways in which a CPU engine shares out its work.
 _GATE_THREADS = 2

@@ -7,16 +7,16 @@ namespace covidnets {
 namespace {
 namespace direct {
 
-constexpr int kBlock = 64;  // pixels that share each pass over the weights
+constexpr int kBlock = 128;  // pixels that share each pass over the weights
 
-int depth_of(const Step& step) { return step.size * step.size * step.source.channels; }
+int depth_of(const KernelCall& call) { return call.size * call.size * call.source.channels; }
 
 // The scratch memory holds two fours of FP32 rows, then a block of quantised ones.
-size_t spare_floats(const Step& step) { return size_t(2 * kRows) * depth_of(step); }
+size_t spare_floats(const KernelCall& call) { return size_t(2 * kRows) * depth_of(call); }
 
-Split split(const Step& step, int threads) {
-  return split_product(step.target.height * step.target.width, step.target.channels, kBlock,
-                       threads, spare_floats(step) + row_offset(kBlock, depth_of(step)));
+Split split(const KernelCall& call, int threads) {
+  return split_product(call.target.height * call.target.width, call.target.channels, kBlock,
+                       threads, spare_floats(call) + row_offset<Int16>(kBlock, depth_of(call)));
 }
 
 // Reads a pixel of the source as the convolution sees it.
@@ -25,11 +25,11 @@ struct Reader {
   const float *scale, *shift;
   size_t right, down;
 
-  Reader(const Step& step, const Memory& memory)
-      : scale(parameter<float>(memory, step.scale)),
-        shift(parameter<float>(memory, step.shift)),
-        right(step.source.pitch),
-        down(right * step.source.width) {}
+  Reader(const KernelCall& call, const Memory& memory)
+      : scale(parameter<float>(memory, call.scale)),
+        shift(parameter<float>(memory, call.shift)),
+        right(call.source.pitch),
+        down(right * call.source.width) {}
 
   INLINE Floats operator()(const float* from, size_t c) const {
     auto at = [&](size_t offset) {
@@ -40,12 +40,12 @@ struct Reader {
   }
 };
 
-void copy_window(const Step& step, const Memory& memory, int top, int left, float* to) {
-  const size_t channels = step.source.channels;
-  for (int y = top; y < top + step.size; ++y) {
-    for (int x = left; x < left + step.size; ++x, to += channels) {
-      if (inside(step.source, y, x)) {
-        memcpy(to, pixel(memory, step.source, y, x), channels * sizeof(float));
+void copy_window(const KernelCall& call, const Memory& memory, int top, int left, float* to) {
+  const size_t channels = call.source.channels;
+  for (int y = top; y < top + call.size; ++y) {
+    for (int x = left; x < left + call.size; ++x, to += channels) {
+      if (inside(call.source, y, x)) {
+        memcpy(to, pixel(memory, call.source, y, x), channels * sizeof(float));
       } else {
         memset(to, 0, channels * sizeof(float));
       }
@@ -54,51 +54,60 @@ void copy_window(const Step& step, const Memory& memory, int top, int left, floa
 }
 
 // Only 1x1 convolutions have an activation or pooling.
-template <bool activation, bool pool>
-NOINLINE void gather(const Step step, const Memory memory, const Task& task, uint32_t* rows) {
-  const int depth = depth_of(step), width = step.target.width, stride = step.stride << pool;
-  const Reader<activation, pool> read(step, memory);
+template <class Format, bool activation, bool pool>
+NOINLINE void gather(Format format, const KernelCall call, const Memory memory, const Task& task,
+                     uint32_t* rows) {
+  const int depth = depth_of(call), width = call.target.width, stride = call.stride << pool;
+  const Reader<activation, pool> read(call, memory);
   int y = task.row / width, x = task.row % width;
   auto prepare = [&](int index, MeasuredRows& measured) {
     float* const spare = memory.scratch + size_t(index % 2) * kRows * depth;
     const float* from[kRows];
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      if (step.size == 1) {
-        from[r] = pixel(memory, step.source, y * stride, x * stride);
+      if (call.size == 1) {
+        from[r] = pixel(memory, call.source, y * stride, x * stride);
       } else {
         from[r] = spare + r * depth;
-        copy_window(step, memory, y * stride - step.padding, x * stride - step.padding,
+        copy_window(call, memory, y * stride - call.padding, x * stride - call.padding,
                     spare + r * depth);
       }
       measured.rows[r] = activation || pool ? spare + r * depth : from[r];
       // Rows past the last pixel repeat earlier ones, and land in the buffer's spare room.
-      if (++x == width) x = 0, y = min(y + 1, step.target.height - 1);
+      if (++x == width) x = 0, y = min(y + 1, call.target.height - 1);
     }
-    measured.measure(depth, [=](int r, size_t c) {
+    format.measure(measured, depth, [=](int r, size_t c) {
+      __builtin_prefetch(from[r] + c + 2 * kRows * read.right);
       const Floats value = read(from[r], c);
       if (activation || pool) store(spare + r * depth + c, value);
       return value;
     });
   };
-  quantise_rows(task.rows / kRows, depth, kPairs, prepare,
-                [=](int index) { return rows + row_offset(index * kRows, depth); });
+  quantise_rows(format, task.rows / kRows, depth, prepare,
+                [=](int index) { return rows + row_offset<Format>(index * kRows, depth); });
 }
 
-void run(const Step& step, const Split& split, const Memory& memory, int first, int end) {
-  auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + spare_floats(step));
-  const auto gather_rows = step.activation
-                               ? (step.pool ? gather<true, true> : gather<true, false>)
-                               : (step.pool ? gather<false, true> : gather<false, false>);
+template <class Format>
+void run_as(Format format, const KernelCall& call, const Split& split, const Memory& memory,
+            int first, int end) {
+  auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + spare_floats(call));
+  const auto gather_rows =
+      call.activation ? (call.pool ? gather<Format, true, true> : gather<Format, true, false>)
+                      : (call.pool ? gather<Format, false, true> : gather<Format, false, false>);
   for (int index = first; index < end; ++index) {
-    const Task task(split, index, step.target.height * step.target.width, step.target.channels);
-    gather_rows(step, memory, task, rows);
+    const Task task(split, index, call.target.height * call.target.width, call.target.channels);
+    gather_rows(format, call, memory, task, rows);
     auto corner = [&](const Tensor& tensor) {
       return tensor.channels ? pixel(memory, tensor, 0, task.row) + task.column : nullptr;
     };
-    multiply(rows, task.rows, depth_of(step), parameter<uint32_t>(memory, step.weights),
-             task.column, task.end_column - task.column, step.relu,
-             {corner(step.target), size_t(step.target.pitch), corner(step.residual)});
+    multiply<Format>(rows, task.rows, depth_of(call), parameter<uint32_t>(memory, call.weights),
+                     task.column, task.end_column - task.column, call.relu,
+                     {corner(call.target), size_t(call.target.pitch), corner(call.residual)});
   }
+}
+
+void run(const KernelCall& call, const Split& split, const Memory& memory, int first, int end) {
+  call.bits == 8 ? run_as(Int8{call.zero}, call, split, memory, first, end)
+                 : run_as(Int16{}, call, split, memory, first, end);
 }
 
 }  // namespace direct

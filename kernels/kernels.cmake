@@ -5,7 +5,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
-add_library(kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/network.cpp)
+add_library(kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/runner.cpp)
 target_include_directories(kernels PUBLIC ${CMAKE_CURRENT_LIST_DIR})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
@@ -24,6 +24,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_variant(avx512 16 -DEMULATE_AVX512 -Wno-psabi)
   else()
     # GCC 12 takes the undefined vectors in its own AVX-512 header for mistakes.
-    add_variant(avx512 16 -mfma -mavx512f -mavx512vnni -Wno-maybe-uninitialized)
+    add_variant(avx512 16 -mfma -mavx512bw -mavx512vnni -Wno-maybe-uninitialized)
   endif()
+else()
+  add_variant(dotprod 4 -march=armv8.2-a+dotprod)
 endif()

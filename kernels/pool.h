@@ -43,8 +43,8 @@ class Pool {
   }
 
  private:
-  // The gap between two steps of a network lasts up to one task. Sleeping through it would delay
-  // every step by the time that waking takes.
+  // The gap between two kernel calls lasts up to one task. Sleeping through it would delay
+  // every one by the time that waking takes.
   static constexpr std::chrono::microseconds kPatience{250};
 
   template <class Ready>
@@ -59,7 +59,9 @@ class Pool {
 
   void announce(std::condition_variable& event) {
     // Whoever found nothing ready under the lock is asleep by the time that we hold it.
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     event.notify_all();
   }
 

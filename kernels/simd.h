@@ -35,7 +35,8 @@ template <class T, int lanes = kLanes>
 using Vector = typename VectorOf<T, lanes>::Type;
 
 using Floats = Vector<float>;
-using Words = Vector<uint32_t>;  // sums that may wrap, or pairs of int16
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;  // sums that may wrap, pairs of int16, or fours of bytes
 
 template <class T>
 INLINE Vector<T> load(const T* from) {
@@ -71,104 +72,42 @@ INLINE void hide(T*& pointer) {
   asm("" : "+r"(pointer));
 }
 
-// The low halves of `low` and `high`, side by side in each word.
-INLINE Words pair(Words low, Words high) {
-#if LANES == 8
-  return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
-#else
-  return (low & 0xffff) | high << 16;
-#endif
-}
-
-// `Sums::add` adds x0 . w0 + x1 . w1 to each lane, where every operand is a pair of int16.
-// Only the last form has a use for terms.
 #if defined(__aarch64__)
-
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
-
-struct Sums {
-  int32x4_t low, high;
-
-  static INLINE Words row_terms(const Words*) { return Words{}; }
-  INLINE void start(Words, Words) { low = high = int32x4_t{}; }
-  INLINE void add(Words x0, Words x1, Words w0, Words w1) {
-    add((int16x8_t)x0, (int16x8_t)w0);
-    add((int16x8_t)x1, (int16x8_t)w1);
-  }
-  INLINE void add(int16x8_t x, int16x8_t w) {
-    low = vmlal_s16(low, vget_low_s16(x), vget_low_s16(w));
-    high = vmlal_high_s16(high, x, w);
-  }
-  INLINE Words total() const { return vpaddq_u32((Words)low, (Words)high); }
-};
-
-#elif LANES == 16
-
-INLINE Floats max(Floats a, Floats b) { return (Floats)_mm512_max_ps((__m512)a, (__m512)b); }
-
-struct Sums {
-  __m512i first, second;  // two chains hide the instruction's latency
-
-  static INLINE Words row_terms(const Words*) { return Words{}; }
-  INLINE void start(Words, Words) { first = second = __m512i{}; }
-  INLINE void add(Words x0, Words x1, Words w0, Words w1) {
-    first = _mm512_dpwssd_epi32(first, (__m512i)x0, (__m512i)w0);
-    second = _mm512_dpwssd_epi32(second, (__m512i)x1, (__m512i)w1);
-  }
-  INLINE Words total() const { return (Words)first + (Words)second; }
-};
-
+INLINE Floats evens(Floats a, Floats b) { return vuzp1q_f32(a, b); }
+INLINE Floats odds(Floats a, Floats b) { return vuzp2q_f32(a, b); }
 #else
-
-#if LANES == 8
-INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-INLINE Words dot(Words a, Words b) { return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#if LANES == 16
+#define X86(name) _mm512_##name
+using Native = __m512i;
+#elif LANES == 8
+#define X86(name) _mm256_##name
+using Native = __m256i;
 #else
-INLINE Floats max(Floats a, Floats b) { return _mm_max_ps(a, b); }
-INLINE Words dot(Words a, Words b) { return (Words)_mm_madd_epi16((__m128i)a, (__m128i)b); }
+#define X86(name) _mm_##name
+using Native = __m128i;
+#endif
+INLINE Floats max(Floats a, Floats b) { return X86(max_ps)(a, b); }
+// Within each four lanes.
+INLINE Floats evens(Floats a, Floats b) { return X86(shuffle_ps)(a, b, 0x88); }
+INLINE Floats odds(Floats a, Floats b) { return X86(shuffle_ps)(a, b, 0xdd); }
 #endif
 
-// Winograd's inner product: (x0 + w1) . (x1 + w0) is the wanted sum plus the terms x0 . x1 and
-// w0 . w1, which belong to one row or one column and are taken off once. It is as many
-// instructions as the plain form, but half as many of them queue for a multiplier.
-struct Sums {
-  Words sum;
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kMax = [](auto a, auto b) { return a > b ? a : b; };
 
-  // Of a group of 16 pairs, the first 8 are the x0 and the others the x1.
-  static INLINE Words row_terms(const Words* pairs) {
-    Words terms = {};
-    UNROLLED for (int v = 0; v < 8 / kLanes; ++v) terms += dot(pairs[v], pairs[v + 8 / kLanes]);
-    return terms;
-  }
-  INLINE void start(Words row_term, Words negated_column_terms) {
-    sum = negated_column_terms - row_term;
-  }
-  INLINE void add(Words x0, Words x1, Words w0, Words w1) {
-    using Halves = Vector<uint16_t, 2 * kLanes>;
-    sum += dot((Words)((Halves)x0 + (Halves)w1), (Words)((Halves)x1 + (Halves)w0));
-    // Keeps the compiler from regrouping the sums, or from loading the weights again for each row.
-    asm volatile("" : "+x"(sum) : "x"(w0), "x"(w1));
-  }
-  INLINE Words total() const { return sum; }
-};
-
-#endif
-
-// The sums of the lanes of four vectors.
-template <class T>
-INLINE Vector<T, 4> sum_lanes(const Vector<T> (&vectors)[4]) {
-  Vector<T, 4> sums[4];
-  UNROLLED for (int i = 0; i < 4; ++i) {
-    const Vector<T> v = vectors[i];
-    sums[i] = Vector<T, 4>{v[0], v[1], v[2], v[3]};
-    UNROLLED for (int j = 4; j < kLanes; j += 4) {
-      sums[i] += Vector<T, 4>{v[j], v[j + 1], v[j + 2], v[j + 3]};
-    }
-  }
-  auto fold = [](auto a, auto b) {
-    return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+// For each of four vectors, its lanes merged into one value.
+template <class T, class Merge>
+INLINE Vector<T, 4> merge_lanes(const Vector<T> (&vectors)[4], Merge merge) {
+  auto fold = [=](Vector<T> a, Vector<T> b) {
+    return merge((Vector<T>)evens((Floats)a, (Floats)b), (Vector<T>)odds((Floats)a, (Floats)b));
   };
-  return fold(fold(sums[0], sums[1]), fold(sums[2], sums[3]));
+  const Vector<T> v = fold(fold(vectors[0], vectors[1]), fold(vectors[2], vectors[3]));
+  Vector<T, 4> merged = {v[0], v[1], v[2], v[3]};
+  UNROLLED for (int j = 4; j < kLanes; j += 4) {
+    merged = merge(merged, Vector<T, 4>{v[j], v[j + 1], v[j + 2], v[j + 3]});
+  }
+  return merged;
 }
 
 }  // namespace

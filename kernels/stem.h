@@ -16,53 +16,54 @@ struct Layout {
   size_t line_pitch, row_pitch;
   size_t windows, rows, convolved, lines, end;
 
-  explicit Layout(const Step& step) {
-    height = (step.source.height + 2 * step.padding - step.size) / step.stride + 1;
-    width = (step.source.width + 2 * step.padding - step.size) / step.stride + 1;
-    line_pitch = step.source.width + 2 * step.padding + kRows * step.stride + kSide;
-    row_pitch = size_t(width + kRows) * step.target.channels;
+  explicit Layout(const KernelCall& call) {
+    height = (call.source.height + 2 * call.padding - call.size) / call.stride + 1;
+    width = (call.source.width + 2 * call.padding - call.size) / call.stride + 1;
+    line_pitch = call.source.width + 2 * call.padding + kRows * call.stride + kSide;
+    row_pitch = size_t(width + kRows) * call.target.channels;
     windows = 0;
     rows = windows + 2 * kRows * kDepth;
-    convolved = rows + row_offset(kBlock, kDepth);
+    convolved = rows + row_offset<Int16>(kBlock, kDepth);
     lines = convolved + 3 * row_pitch;
     end = lines + kSide * line_pitch;
   }
 };
 
-Split split(const Step& step, int) { return {step.target.height, 1, Layout(step).end}; }
+Split split(const KernelCall& call, int) { return {call.target.height, 1, Layout(call).end}; }
 
 // The centred, zero-padded lines of the canvas that lie under one row of the convolution.
-void read_lines(const Step& step, const Memory& memory, const Layout& layout, int top) {
+void read_lines(const KernelCall& call, const Memory& memory, const Layout& layout, int top) {
   float* line = memory.scratch + layout.lines;
-  const float shift = *parameter<float>(memory, step.shift);
-  const int width = step.source.width, padding = step.padding;
+  const float shift = *parameter<float>(memory, call.shift);
+  const int width = call.source.width, padding = call.padding;
   memset(line, 0, kSide * layout.line_pitch * sizeof(float));
-  for (int y = top; y < top + step.size; ++y, line += layout.line_pitch) {
-    if (!inside(step.source, y, 0)) continue;
+  for (int y = top; y < top + call.size; ++y, line += layout.line_pitch) {
+    if (!inside(call.source, y, 0)) continue;
     const uint8_t* __restrict grey = memory.canvas + size_t(y) * width;
     for (int x = 0; x < width; ++x) line[padding + x] = grey[x] + shift;
   }
 }
 
 // The bias holds an offset for every tap, which those that fall on the padding must give back.
-void mend_border(const Step& step, const Memory& memory, int top, int left, float* to) {
-  const int channels = step.target.channels;
-  const float* offsets = parameter<float>(memory, step.scale);
-  for (int y = top; y < top + step.size; ++y) {
-    for (int x = left; x < left + step.size; ++x, offsets += channels) {
-      if (inside(step.source, y, x)) continue;
+void mend_border(const KernelCall& call, const Memory& memory, int top, int left, float* to) {
+  const int channels = call.target.channels;
+  const float* offsets = parameter<float>(memory, call.scale);
+  for (int y = top; y < top + call.size; ++y) {
+    for (int x = left; x < left + call.size; ++x, offsets += channels) {
+      if (inside(call.source, y, x)) continue;
       for (int c = 0; c < channels; c += kLanes) store(to + c, load(to + c) - load(offsets + c));
     }
   }
 }
 
-NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout& layout, int y,
-                           float* to) {
-  const int top = y * step.stride - step.padding, channels = step.target.channels;
-  read_lines(step, memory, layout, top);
+template <class Format>
+NOINLINE void convolve_row(Format format, const KernelCall& call, const Memory& memory,
+                           const Layout& layout, int y, float* to) {
+  const int top = y * call.stride - call.padding, channels = call.target.channels;
+  read_lines(call, memory, layout, top);
   float *windows = memory.scratch + layout.windows, *lines = memory.scratch + layout.lines;
   auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + layout.rows);
-  const size_t line_pitch = layout.line_pitch, stride = step.stride;
+  const size_t line_pitch = layout.line_pitch, stride = call.stride;
   for (int first = 0; first < layout.width; first += kBlock) {
     auto prepare = [=](int index, MeasuredRows& measured) {
       const float* from = lines + (first + index * kRows) * stride;
@@ -77,21 +78,21 @@ NOINLINE void convolve_row(const Step& step, const Memory& memory, const Layout&
       measured.scales = measured.units = Vector<float, kRows>{1, 1, 1, 1};
     };
     const int fours = ceil_div(min(kBlock, layout.width - first), kRows);
-    quantise_rows(fours, kDepth, kPairs, prepare,
-                  [=](int index) { return rows + row_offset(index * kRows, kDepth); });
-    multiply(rows, fours * kRows, kDepth, parameter<uint32_t>(memory, step.weights), 0, channels,
-             false, {to + size_t(first) * channels, size_t(channels)});
+    quantise_rows(format, fours, kDepth, prepare,
+                  [=](int index) { return rows + row_offset<Format>(index * kRows, kDepth); });
+    multiply<Format>(rows, fours * kRows, kDepth, parameter<uint32_t>(memory, call.weights), 0,
+                     channels, false, {to + size_t(first) * channels, size_t(channels)});
   }
   for (int x = 0; x < layout.width; ++x) {
-    const int left = x * step.stride - step.padding, last = step.size - 1;
-    if (inside(step.source, top, left) && inside(step.source, top + last, left + last)) continue;
-    mend_border(step, memory, top, left, to + size_t(x) * channels);
+    const int left = x * call.stride - call.padding, last = call.size - 1;
+    if (inside(call.source, top, left) && inside(call.source, top + last, left + last)) continue;
+    mend_border(call, memory, top, left, to + size_t(x) * channels);
   }
 }
 
-void run(const Step& step, const Split&, const Memory& memory, int first, int end) {
-  const Layout layout(step);
-  const size_t channels = step.target.channels;
+void run(const KernelCall& call, const Split&, const Memory& memory, int first, int end) {
+  const Layout layout(call);
+  const size_t channels = call.target.channels;
   // Repeating the edge leaves a maximum as it is.
   auto clamped = [](int i, int count) { return max(0, min(i, count - 1)); };
   auto convolved = [&](int y) {
@@ -99,12 +100,13 @@ void run(const Step& step, const Split&, const Memory& memory, int first, int en
   };
   for (int y = first, next = max(0, 2 * first - 1); y < end; ++y) {
     for (; next < min(2 * y + 2, layout.height); ++next) {
-      convolve_row(step, memory, layout, next, convolved(next));
+      call.bits == 8 ? convolve_row(Int8{call.zero}, call, memory, layout, next, convolved(next))
+                     : convolve_row(Int16{}, call, memory, layout, next, convolved(next));
     }
     const float *above = convolved(2 * y - 1), *level = convolved(2 * y),
                 *below = convolved(2 * y + 1);
-    for (int x = 0; x < step.target.width; ++x) {
-      float* to = pixel(memory, step.target, y, x);
+    for (int x = 0; x < call.target.width; ++x) {
+      float* to = pixel(memory, call.target, y, x);
       const size_t left = clamped(2 * x - 1, layout.width) * channels, middle = 2 * x * channels,
                    right = clamped(2 * x + 1, layout.width) * channels;
       for (size_t c = 0; c < channels; c += kLanes) {

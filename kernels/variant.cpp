@@ -19,10 +19,12 @@ constexpr struct {
                 {winograd::split, winograd::run},
                 {head::split, head::run}};
 
-Split split(const Step& step, int threads) { return kKernels[int(step.kind)].split(step, threads); }
+Split split(const KernelCall& call, int threads) {
+  return kKernels[int(call.kind)].split(call, threads);
+}
 
-void run(const Step& step, const Split& split, const Memory& memory, int first, int end) {
-  kKernels[int(step.kind)].run(step, split, memory, first, end);
+void run(const KernelCall& call, const Split& split, const Memory& memory, int first, int end) {
+  kKernels[int(call.kind)].run(call, split, memory, first, end);
 }
 
 }  // namespace

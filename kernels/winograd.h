@@ -60,13 +60,13 @@ class Kernel {
   static constexpr int kIn = Method::kIn, kPoints = kIn * kIn;
   static constexpr int kFours = (kPoints + kRows - 1) / kRows;
 
-  const Step& step_;
-  const int depth_ = step_.source.channels;
-  const int across_ = ceil_div(step_.target.width, kOut);
-  const int tiles_ = across_ * ceil_div(step_.target.height, kOut);
+  const KernelCall& call_;
+  const int depth_ = call_.source.channels;
+  const int across_ = ceil_div(call_.target.width, kOut);
+  const int tiles_ = across_ * ceil_div(call_.target.height, kOut);
   // The odd pitches spread the points over the sets of the cache.
   const size_t point_pitch_ = depth_ + 16;
-  const size_t rows_pitch_ = row_offset(Method::kBlock, depth_) + 16;
+  const size_t rows_pitch_ = row_offset<Int16>(Method::kBlock, depth_) + 16;
   const size_t products_pitch_ = kPoints * kGroup + 16;
   // The scratch memory holds a pixel of zeros, then these.
   const size_t points_at_ = depth_;
@@ -94,8 +94,8 @@ class Kernel {
     const float* from[kIn];
     for (int x = 0; x < kIn; ++x) {
       UNROLLED for (int y = 0; y < kIn; ++y) {
-        const bool padding = !inside(step_.source, top + y, left + x);
-        from[y] = padding ? memory.scratch : pixel(memory, step_.source, top + y, left + x);
+        const bool padding = !inside(call_.source, top + y, left + x);
+        from[y] = padding ? memory.scratch : pixel(memory, call_.source, top + y, left + x);
       }
       transform_line(from, depth, points + x * pitch, kIn * pitch);
     }
@@ -103,24 +103,26 @@ class Kernel {
       UNROLLED for (int x = 0; x < kIn; ++x) from[x] = points + (y * kIn + x) * pitch;
       transform_line(from, depth, points + y * kIn * pitch, pitch);
     }
+    const Int16 format{rows_pitch_};
     auto prepare = [=](int index, MeasuredRows& measured) {
       UNROLLED for (int r = 0; r < kRows; ++r) {
         measured.rows[r] = points + min(index * kRows + r, kPoints - 1) * pitch;
       }
-      measured.measure(depth);
+      format.measure(measured, depth,
+                     [measured](int r, size_t c) { return load(measured.rows[r] + c); });
     };
-    quantise_rows(kFours, depth, rows_pitch_, prepare,
+    quantise_rows(format, kFours, depth, prepare,
                   [&](int index) { return rows + index * kRows * rows_pitch_; });
   }
 
   // Turns a tile's products [point][kGroup] into its pixels' channels from `column` on.
   NOINLINE void write_tile(const Memory& memory, int tile, int column,
                            const float* products) const {
-    const Tensor target = step_.target;
+    const Tensor target = call_.target;
     const int top = tile / across_ * kOut, left = tile % across_ * kOut;
     const int height = target.height - top, width = target.width - left;
-    const Floats floor = splat(step_.relu ? 0.f : -__builtin_inff());
-    const float* bias = parameter<float>(memory, step_.bias) + column;
+    const Floats floor = splat(call_.relu ? 0.f : -__builtin_inff());
+    const float* bias = parameter<float>(memory, call_.bias) + column;
     float* to = pixel(memory, target, top, left) + column;
     for (int c = 0; c < kGroup; c += kLanes) {
       Floats m[kIn], halfway[kIn][kOut], out[kOut];
@@ -141,30 +143,31 @@ class Kernel {
   }
 
  public:
-  explicit Kernel(const Step& step) : step_(step) {}
+  explicit Kernel(const KernelCall& call) : call_(call) {}
 
   Split split(int threads) const {
-    return split_product(tiles_, step_.target.channels, Method::kBlock, threads,
+    return split_product(tiles_, call_.target.channels, Method::kBlock, threads,
                          products_at_ + Method::kBlock * products_pitch_);
   }
 
   void run(const Split& split, const Memory& memory, int first, int end) const {
-    const uint32_t* weights = parameter<uint32_t>(memory, step_.weights);
+    const uint32_t* weights = parameter<uint32_t>(memory, call_.weights);
     auto* rows = reinterpret_cast<uint32_t*>(memory.scratch + rows_at_);
     float* products = memory.scratch + products_at_;
     memset(memory.scratch, 0, depth_ * sizeof(float));
     for (int index = first; index < end; ++index) {
-      const Task task(split, index, tiles_, step_.target.channels);
+      const Task task(split, index, tiles_, call_.target.channels);
       // Rows past the last tile keep whatever they held, and their products are dropped.
       const int tiles = min(task.rows, tiles_ - task.row);
-      for (int t = 0; t < tiles; ++t) read_tile(memory, task.row + t, rows + row_offset(t, depth_));
+      for (int t = 0; t < tiles; ++t)
+        read_tile(memory, task.row + t, rows + row_offset<Int16>(t, depth_));
       for (int column = task.column; column < task.end_column; column += kGroup) {
         // The weights' columns run through kGroup channels, then the points, then the next
         // channels.
         for (int point = 0; point < kPoints; ++point) {
-          multiply(rows + point * rows_pitch_, task.rows, depth_, weights,
-                   column * kPoints + point * kGroup, kGroup, false,
-                   {products + point * kGroup, products_pitch_});
+          multiply<Int16>(rows + point * rows_pitch_, task.rows, depth_, weights,
+                          column * kPoints + point * kGroup, kGroup, false,
+                          {products + point * kGroup, products_pitch_});
         }
         for (int t = 0; t < tiles; ++t) {
           write_tile(memory, task.row + t, column, products + t * products_pitch_);
@@ -174,14 +177,14 @@ class Kernel {
   }
 };
 
-Split split(const Step& step, int threads) {
-  return step.stride == 1 ? Kernel<Stride1>(step).split(threads)
-                          : Kernel<Stride2>(step).split(threads);
+Split split(const KernelCall& call, int threads) {
+  return call.stride == 1 ? Kernel<Stride1>(call).split(threads)
+                          : Kernel<Stride2>(call).split(threads);
 }
 
-void run(const Step& step, const Split& split, const Memory& memory, int first, int end) {
-  step.stride == 1 ? Kernel<Stride1>(step).run(split, memory, first, end)
-                   : Kernel<Stride2>(step).run(split, memory, first, end);
+void run(const KernelCall& call, const Split& split, const Memory& memory, int first, int end) {
+  call.stride == 1 ? Kernel<Stride1>(call).run(split, memory, first, end)
+                   : Kernel<Stride2>(call).run(split, memory, first, end);
 }
 
 }  // namespace winograd

@@ -11,27 +11,27 @@ from covidnets.engines.plan import Conv, Head, Stem
 _FP16_BYTES = 2
 
 
-def multiply_adds(program, launch):
+def multiply_adds(schedule, launch):
     """For one slice, as the plan states them: padding and recomputing earn nothing."""
     total = 0
     for step in launch.steps:
-        area = _area(program, step.source if isinstance(step, Head) else step.target)
+        area = _area(schedule, step.source if isinstance(step, Head) else step.target)
         # The stem's convolution has four pixels for each pooled one.
         total += step.weight.size * area * (4 if isinstance(step, Stem) else 1)
     return total
 
 
-def bytes_moved(program, launch, batch):
+def bytes_moved(schedule, launch, batch):
     """Each weight and input read once, and each output written once."""
     # A 1x1 with stride 2 skips three pixels in four.
     pixels = {
-        step.source: _area(program, step.target)
+        step.source: _area(schedule, step.target)
         for step in launch.steps
         if isinstance(step, Conv) and step.weight.shape[1] < step.stride
     }
     views = launch.views.values()
-    values = sum(view.channels * pixels.get(view, _area(program, view)) for view in views)
-    height, width = program.shapes[0]
+    values = sum(view.channels * pixels.get(view, _area(schedule, view)) for view in views)
+    height, width = schedule.shapes[0]
     canvas = height * width if launch.kernel == "stem" else 0
     weights = sum(step.weight.size for step in launch.steps)
     return batch * (values * _FP16_BYTES + canvas) + weights * _FP16_BYTES
@@ -45,6 +45,6 @@ def ceilings(side=8192):
     return side**3 / seconds(product), 2 * source.nbytes / seconds(copy)
 
 
-def _area(program, view):
-    buffer = program.buffers[view.buffer]
+def _area(schedule, view):
+    buffer = schedule.buffers[view.buffer]
     return buffer.height * buffer.width

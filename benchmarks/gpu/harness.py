@@ -39,10 +39,10 @@ class Member:
         tensors[0].copy_(torch.from_numpy(self.canvases(batch)))
         return tensors
 
-    def program(self):
-        from covidnets.engines.fused_gpu.program import Program
+    def schedule(self):
+        from covidnets.engines.fused_gpu.schedule import Schedule
 
-        return Program(compile_plan(self.model), cuda.DEVICE, shipped_tiles(nvidia.architecture()))
+        return Schedule(compile_plan(self.model), cuda.DEVICE, shipped_tiles(nvidia.architecture()))
 
 
 @cache

@@ -66,11 +66,11 @@ def tensorrt_plan(member, batch, folder):
     """From the rewritten graph, which is less work than the plain one, and for this very batch."""
     path = folder / f"{member.network.architecture}-{batch}.plan"
     path.write_bytes(build_plan(to_half(member.model), usual=batch, most=batch))
-    return tensorrt.Context(tensorrt.Plan(path))
+    return tensorrt.Context(tensorrt.LoadedPlan(path))
 
 
 def fused(member, batch, folder):
-    return member.program().network(batch)
+    return member.schedule().network(batch)
 
 
 SIDES = {

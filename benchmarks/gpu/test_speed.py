@@ -75,20 +75,20 @@ def test_kernels(benchmark, batch):
     peak_arithmetic, peak_bytes = costs.ceilings()
     calls, rows = [], []
     for member in harness.ensemble():
-        program, tensors = member.program(), member.tensors(batch)
-        workspace = program.workspace(batch)
-        for launch in program.launches:
-            calls.append(program.bind(launch, program.tile(launch, batch), workspace, tensors))
+        schedule, tensors = member.schedule(), member.tensors(batch)
+        workspace = schedule.workspace(batch)
+        for launch in schedule.launches:
+            calls.append(schedule.bind(launch, schedule.tile(launch, batch), workspace, tensors))
             seconds = harness.seconds(calls[-1])
             rows.append(
                 {
-                    "name": f"{member.network.architecture}: {program.name(launch)}",
+                    "name": f"{member.network.architecture}: {schedule.name(launch)}",
                     "seconds": seconds,
                     "compute": batch
-                    * costs.multiply_adds(program, launch)
+                    * costs.multiply_adds(schedule, launch)
                     / seconds
                     / peak_arithmetic,
-                    "bandwidth": costs.bytes_moved(program, launch, batch) / seconds / peak_bytes,
+                    "bandwidth": costs.bytes_moved(schedule, launch, batch) / seconds / peak_bytes,
                 }
             )
     facts = {"launches": rows, "peak_arithmetic": peak_arithmetic, "peak_bytes": peak_bytes}

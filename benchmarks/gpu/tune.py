@@ -54,19 +54,19 @@ def climb(tile, cost):
         tile = best
 
 
-def tune_launch(program, launch, workspace, tensors):
+def tune_launch(schedule, launch, workspace, tensors):
     """The best tile, and every tile's seconds. The launch's own results are left in place."""
     from triton.errors import TritonError
 
-    start = program.tile(launch, len(tensors[0]))
-    current = program.bind(launch, start, workspace, tensors)
+    start = schedule.tile(launch, len(tensors[0]))
+    current = schedule.bind(launch, start, workspace, tensors)
     written = [current.arguments[key].data for key in ("target", "reduced") if key in launch.views]
     written = written or tensors[1:]
     current()
     wanted = [tensor.clone() for tensor in written]
 
     def cost(tile):
-        call = program.bind(launch, tile, workspace, tensors)
+        call = schedule.bind(launch, tile, workspace, tensors)
         if tile != start and _settings(call) == _settings(current):
             return float("inf")
         for tensor in written:
@@ -81,7 +81,7 @@ def tune_launch(program, launch, workspace, tensors):
         if not all(
             (found - right).abs().max() <= 0.01 * right.abs().max() for found, right in pairs
         ):
-            print(f"{program.name(launch)}: {tile} gives wrong results", file=sys.stderr)
+            print(f"{schedule.name(launch)}: {tile} gives wrong results", file=sys.stderr)
             return float("inf")
         return float("inf") if getattr(compiled, "n_spills", 0) else harness.seconds(call)
 
@@ -101,16 +101,16 @@ def save(path, architecture, batch, name, tile):
 def tune(members, path):
     for batch in (cuda.CHUNK, 1):
         for member in members:
-            program, tensors = member.program(), member.tensors(batch)
-            workspace = program.workspace(batch)
-            for launch in program.launches:
-                name, first = program.name(launch), program.tile(launch, batch)
+            schedule, tensors = member.schedule(), member.tensors(batch)
+            workspace = schedule.workspace(batch)
+            for launch in schedule.launches:
+                name, first = schedule.name(launch), schedule.tile(launch, batch)
                 saved = json.loads(path.read_text()).get(nvidia.architecture(), {})
                 if name in saved.get(regime(batch), {}):
                     # Later launches read what it writes.
-                    program.bind(launch, first, workspace, tensors)()
+                    schedule.bind(launch, first, workspace, tensors)()
                     continue
-                best, costs = tune_launch(program, launch, workspace, tensors)
+                best, costs = tune_launch(schedule, launch, workspace, tensors)
                 save(path, nvidia.architecture(), batch, name, best)
                 before, after = 1e6 * costs[first], 1e6 * costs[best]
                 print(f"batch {batch}, {name}: {before:.1f} to {after:.1f} us with {list(best)}")

@@ -22,7 +22,7 @@ def unavailable(name: str) -> str | None:
 
 def usable() -> list[str]:
     """The engines that export may choose on this machine, best first."""
-    return [name for name in ENGINES if not unavailable(name)]
+    return [name for name, kind in ENGINES.items() if kind.automatic and not unavailable(name)]
 
 
 def load(name: str, path: Path, threads: int = 1) -> Engine:

@@ -7,11 +7,11 @@ class Variant:
 
 def supported_variants() -> list[Variant]: ...
 
-class Network:
+class Runner:
     def __init__(
         self,
         variant: Variant,
-        steps: NDArray[np.int32],
+        calls: NDArray[np.int32],
         parameters: NDArray[np.uint8],
         arena_floats: int,
         threads: int,

@@ -14,7 +14,7 @@ from covidnets.engines.interface import Outputs, require_canvases
 from covidnets.errors import EngineError
 
 # Queues one network on the current stream. It takes the canvases, then the outputs to fill.
-Network = Callable[..., None]
+Enqueue = Callable[..., None]
 # The shape of one row of the canvases, then of each output.
 Shapes = Sequence[tuple[int, ...]]
 
@@ -55,7 +55,7 @@ class Lane:
     """A stream, and everything that one chunk needs while it is in flight."""
 
     def __init__(
-        self, network: Network, shapes: Shapes, capacity: int, graph_batches: Sequence[int] = ()
+        self, network: Enqueue, shapes: Shapes, capacity: int, graph_batches: Sequence[int] = ()
     ) -> None:
         self.canvas, self.capacity = shapes[0], capacity
         self._network = network

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from covidnets.engines.interface import INPUT, OUTPUTS
 from covidnets.errors import ExportError
 
-Floats = NDArray[np.float32]
+Weights = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class View:
 class Activation:
     """max(0, scale * x + shift) for each channel: a batch norm and its ReLU."""
 
-    scale: Floats
-    shift: Floats
+    scale: Weights
+    shift: Weights
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Stem:
 
     target: View
     centre: float
-    weight: Floats  # [out, size, size]
-    inside: Floats  # [out, size, size]
-    bias: Floats  # [out]
+    weight: Weights  # [out, size, size]
+    inside: Weights  # [out, size, size]
+    bias: Weights  # [out]
     stride: int
     padding: int
 
@@ -65,8 +65,8 @@ class Conv:
 
     source: View
     target: View
-    weight: Floats  # [out, size, size, in]
-    bias: Floats  # [out]
+    weight: Weights  # [out, size, size, in]
+    bias: Weights  # [out]
     stride: int = 1
     padding: int = 0
     activation: Activation | None = None
@@ -80,8 +80,8 @@ class Head:
     """After the activation: features are the means, maps the 1x1 convolution, logits its means."""
 
     source: View
-    weight: Floats  # [classes + opacity, in]
-    bias: Floats  # [classes + opacity]
+    weight: Weights  # [classes + opacity, in]
+    bias: Weights  # [classes + opacity]
     activation: Activation | None = None
     opacity: bool = False  # whether a last row makes the opacity's map
 
@@ -135,7 +135,7 @@ class _Compiler:
             raise ExportError(f"cannot fuse this graph: expected {op} {wanted or ''} at {found}")
         return self.nodes.pop(0)
 
-    def operand(self, node: onnx.NodeProto, index: int = 1) -> Floats:
+    def operand(self, node: onnx.NodeProto, index: int = 1) -> Weights:
         return self.constants[node.input[index]]
 
     def allocate(self, height: int, width: int, channels: int) -> View:

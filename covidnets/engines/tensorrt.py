@@ -70,7 +70,7 @@ def library() -> Library:
     return _library(package())
 
 
-class Plan:
+class LoadedPlan:
     """A deserialised plan, checked to be one of ours."""
 
     def __init__(self, path: Path) -> None:
@@ -95,7 +95,7 @@ class Plan:
 class Context:
     """One execution of a plan at a time, with the memory for its activations."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoadedPlan) -> None:
         self._context = plan.engine.create_execution_context()
         self._plan = plan
         if self._context is None:
@@ -121,7 +121,7 @@ def load(path: Path) -> Engine:
     from covidnets.engines.cuda import CHUNK, CudaEngine, Lane
 
     try:
-        plan = Plan(path)
+        plan = LoadedPlan(path)
         # No CUDA graphs: a context that changes its batch size spoils those captured from it.
         return CudaEngine(lambda: Lane(Context(plan), plan.shapes, min(CHUNK, plan.max_batch)))
     except (OSError, RuntimeError, TypeError) as error:

@@ -12,10 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
-from covidnets.engine_kinds import PARITY
+from covidnets.engine_kinds import EIGHT_BIT, PARITY
 from covidnets.engines import Outputs, load
 from covidnets.engines.cpu_memory import place
-from covidnets.engines.cpu_program import Program
+from covidnets.engines.cpu_network import PackedNetwork
 from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
@@ -31,9 +31,9 @@ from tests.plan_reference import run_in_pytorch
 SMALL = CanvasSize(67, 101)
 
 
-def assert_within(share_of_limits, found, expected):
+def assert_within(share_of_limits, found, expected, limits=PARITY):
     for name, difference in differences(found, expected).items():
-        assert difference <= share_of_limits * getattr(PARITY, name), name
+        assert difference <= share_of_limits * getattr(limits, name), name
 
 
 def assert_identical(found, expected):
@@ -64,9 +64,9 @@ def test_every_architecture(architecture, canvas):
     canvases = gate_canvases(canvas)[-2:]
     plan, expected = compile_plan(rewritten(network, canvas)), reference_outputs(network, canvases)
     assert_within(0.01, run_in_pytorch(plan, canvases)[0], expected)
-    program = lower(plan)
+    network = lower(plan)
     for variant in variants():
-        assert_within(0.5, FusedCpu(program, 2, variant).run(canvases), expected)
+        assert_within(0.5, FusedCpu(network, 2, variant).run(canvases), expected)
 
 
 def test_shipped_weights_on_the_harshest_canvases(shipped):
@@ -74,27 +74,29 @@ def test_shipped_weights_on_the_harshest_canvases(shipped):
     noise = np.random.default_rng(0).integers(0, 2, rows.shape)
     patterns = [rows < 0, rows >= 0, (rows + columns) % 2, columns // 4 % 2, noise]
     canvases = np.uint8(patterns) * np.uint8(255)
-    program = lower(compile_plan(rewritten(shipped.network, shipped.canvas)))
+    network = lower(compile_plan(rewritten(shipped.network, shipped.canvas)))
     assert_within(
-        1, FusedCpu(program, 2).run(canvases), reference_outputs(shipped.network, canvases)
+        1, FusedCpu(network, 2).run(canvases), reference_outputs(shipped.network, canvases)
     )
-    assert place(program).arena_floats * 4 < 11e6
+    assert place(network).arena_floats * 4 < 11e6
 
 
-def test_shipped_weights_on_real_slices(shipped, real_data):
+@pytest.mark.parametrize(("int8", "limits"), [(False, PARITY), (True, EIGHT_BIT)], ids=["16", "8"])
+def test_shipped_weights_on_real_slices(shipped, real_data, int8, limits):
     paths = sorted((real_data / "as-published").rglob("*.png"))
     slices = [np.asarray(Image.open(path).convert("L")) for path in paths]
     canvases = np.stack([fit(grey, shipped.canvas)[0] for grey in slices])
-    engine = FusedCpu(lower(compile_plan(rewritten(shipped.network, shipped.canvas))), 2)
-    assert_within(0.5, engine.run(canvases), reference_outputs(shipped.network, canvases))
+    engine = FusedCpu(lower(compile_plan(rewritten(shipped.network, shipped.canvas)), int8), 2)
+    expected = reference_outputs(shipped.network, canvases)
+    assert_within(1 if int8 else 0.5, engine.run(canvases), expected, limits)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 64])
 def test_neither_batch_nor_threads_change_a_result(shipped, threads):
-    program, canvases = lower(compile_plan(rewritten(shipped.network, SMALL))), gate_canvases(SMALL)
-    alone = [FusedCpu(program, 1).run(canvas[None]) for canvas in canvases]
+    network, canvases = lower(compile_plan(rewritten(shipped.network, SMALL))), gate_canvases(SMALL)
+    alone = [FusedCpu(network, 1).run(canvas[None]) for canvas in canvases]
     expected = Outputs.joined(alone)
-    engine = FusedCpu(program, threads)
+    engine = FusedCpu(network, threads)
     assert_identical(engine.run(canvases), expected)
     assert_identical(engine.run(canvases[::-1]), expected.rows(slice(None, None, -1)))
 
@@ -123,13 +125,13 @@ def test_wrong_input(path, canvases):
 @pytest.mark.parametrize(("threads", "variant"), [(0, None), (1, "mmx")])
 def test_wrong_settings(path, threads, variant):
     with pytest.raises(EngineError):
-        FusedCpu(Program.load(path), threads, variant)
+        FusedCpu(PackedNetwork.load(path), threads, variant)
 
 
 def test_python_runs_while_the_engine_does(path):
     engine, canvases = load("fused-cpu", path), np.zeros((100, 67, 101), np.uint8)
     features, maps = np.full((100, 1024), np.nan, np.float32), np.empty((100, 24), np.float32)
-    thread = threading.Thread(target=engine._network.run, args=(canvases, features, maps))
+    thread = threading.Thread(target=engine._runner.run, args=(canvases, features, maps))
     thread.start()
     seen_halfway = False
     while thread.is_alive():

@@ -12,6 +12,8 @@ from covidnets.export.engines import build_and_gate
 from covidnets.export.to_onnx import to_onnx
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.networks.architectures import ARCHITECTURES
+from covidnets.networks.checkpoint import Checkpoint
+from covidnets.weights import SHIPPED
 from tests.gpu.rehearsal import tiny_model
 from tests.models import CANVAS, random_network
 
@@ -58,6 +60,17 @@ def test_a_wrong_opacity_fails_the_gate(tmp_path):
         build_and_gate("fused-cpu", model, tmp_path / "shifted")
 
 
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_8_bits_pass_their_own_gate_and_are_never_chosen_unasked(path, tmp_path):
+    checkpoint = Checkpoint.load(path)
+    model = to_onnx(checkpoint.network, checkpoint.canvas)
+    wide, narrow = (
+        build_and_gate(name, model, tmp_path / name) for name in ("fused-cpu", "fused-cpu-int8")
+    )
+    assert narrow["maps"] > 2 * wide["maps"]
+    assert "fused-cpu-int8" not in engines.usable()
+
+
 @pytest.fixture
 def broken_gpu(monkeypatch, tmp_path):
     """An export on a machine whose GPU engines seem usable, until they are built."""
@@ -67,7 +80,7 @@ def broken_gpu(monkeypatch, tmp_path):
 
     monkeypatch.setattr(nvidia, "unavailable", lambda *_: "a driver that is too old")
     monkeypatch.setattr(engines, "unavailable", lambda name: None)
-    monkeypatch.setattr(engines, "usable", lambda: list(ENGINES))
+    monkeypatch.setattr(engines, "usable", lambda: list(ENGINES)[:3])
     monkeypatch.setitem(engines._BUILDERS, "tensorrt", build)
     monkeypatch.setitem(engines._BUILDERS, "fused-gpu", lambda model, path: path.touch())
     model = tiny_model()

@@ -33,19 +33,19 @@ def shipped(architecture, batch):
 
 def trace(plan, canvases, device, setting=None):
     """The outputs, and for each launch its kind and what every view holds after it."""
-    from covidnets.engines.fused_gpu.program import Program
+    from covidnets.engines.fused_gpu.schedule import Schedule
 
-    program = Program(plan, device, shipped(*setting) if setting else huge_tiles)
+    schedule = Schedule(plan, device, shipped(*setting) if setting else huge_tiles)
     batch = len(canvases)
-    workspace = program.workspace(batch)
-    outputs = [torch.empty((batch, *shape), device=device) for shape in program.shapes[1:]]
+    workspace = schedule.workspace(batch)
+    outputs = [torch.empty((batch, *shape), device=device) for shape in schedule.shapes[1:]]
     # Shows what was not written.
     for tensor in (*workspace.values(), *outputs):
         tensor.fill_(torch.nan)
     tensors = [torch.tensor(canvases, device=device), *outputs]
     launches = []
-    for launch in program.launches:
-        call = program.bind(launch, program.tile(launch, batch), workspace, tensors)
+    for launch in schedule.launches:
+        call = schedule.bind(launch, schedule.tile(launch, batch), workspace, tensors)
         with _watching(call.arguments.values()) if device == "cpu" else nullcontext():
             call()
         held = {

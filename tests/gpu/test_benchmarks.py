@@ -37,11 +37,13 @@ def test_the_compiled_peer_takes_its_weights_as_constants(pretend_gpu, monkeypat
 
 def test_costs_count_what_a_launch_cannot_avoid(pretend_gpu):
     pytest.importorskip("triton")
-    program = rehearsal.tiny_member().program()
-    bottleneck, pixels = program.launches[2], 4 * 5
+    schedule = rehearsal.tiny_member().schedule()
+    bottleneck, pixels = schedule.launches[2], 4 * 5
     weights = 9 * 32 * 32 + 2 * 32 * 128
-    assert costs.multiply_adds(program, bottleneck) == pixels * weights
-    assert costs.bytes_moved(program, bottleneck, 3) == 2 * (3 * pixels * (32 + 32 + 128) + weights)
+    assert costs.multiply_adds(schedule, bottleneck) == pixels * weights
+    assert costs.bytes_moved(schedule, bottleneck, 3) == 2 * (
+        3 * pixels * (32 + 32 + 128) + weights
+    )
 
 
 def test_each_side_is_compared_at_its_best_batch():

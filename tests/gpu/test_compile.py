@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("triton")
 
 from covidnets.engines import cuda
-from covidnets.engines.fused_gpu.program import Program
+from covidnets.engines.fused_gpu.schedule import Schedule
 from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
 from tests.gpu import offline
@@ -24,11 +24,11 @@ HARDWARE = {
 @pytest.mark.parametrize("settings", HARDWARE)
 def test_kernels_fit_the_hardware(full_model, pretend_gpu, settings, batch):
     architecture, shared_memory = HARDWARE[settings]
-    program = Program(compile_plan(full_model), "cpu", shipped_tiles(settings))
-    workspace, tensors = program.workspace(batch), cuda.allocate(program.shapes, batch)
-    for launch in program.launches:
-        tile, name = program.tile(launch, batch), program.name(launch)
-        kernel = offline.compiled(program.bind(launch, tile, workspace, tensors), architecture)
+    schedule = Schedule(compile_plan(full_model), "cpu", shipped_tiles(settings))
+    workspace, tensors = schedule.workspace(batch), cuda.allocate(schedule.shapes, batch)
+    for launch in schedule.launches:
+        tile, name = schedule.tile(launch, batch), schedule.name(launch)
+        kernel = offline.compiled(schedule.bind(launch, tile, workspace, tensors), architecture)
         assert kernel.shared <= shared_memory, name
         assert kernel.registers * 32 * tile.warps <= REGISTER_FILE, name
         assert kernel.spilled == 0, name

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from covidnets import engines
 from covidnets.engines.fused_gpu.launches import fuse
-from covidnets.engines.fused_gpu.program import Program
+from covidnets.engines.fused_gpu.schedule import Schedule
 from covidnets.engines.fused_gpu.tiles import shipped_tiles
 from covidnets.engines.plan import compile_plan
 from covidnets.errors import EngineError, ExportError
@@ -32,16 +32,16 @@ LAUNCHES = {
 @pytest.mark.parametrize("architecture", LAUNCHES)
 def test_every_architecture_is_fused_and_shares_only_dead_memory(architecture):
     plan = compile_plan(rewritten(Network(architecture, 3).eval(), CanvasSize(64, 64)))
-    program = Program(plan, "cpu", shipped_tiles("sm_90"))
-    assert Counter(launch.kernel for launch in program.launches) == LAUNCHES[architecture]
-    steps = [id(step) for launch in program.launches for step in launch.steps]
+    schedule = Schedule(plan, "cpu", shipped_tiles("sm_90"))
+    assert Counter(launch.kernel for launch in schedule.launches) == LAUNCHES[architecture]
+    steps = [id(step) for launch in schedule.launches for step in launch.steps]
     assert steps == [id(step) for step in plan.steps]
 
     uses = {}
-    for index, launch in enumerate(program.launches):
+    for index, launch in enumerate(schedule.launches):
         for view in launch.views.values():
             uses.setdefault(view.buffer, []).append(index)
-    workspace = program.workspace(1)
+    workspace = schedule.workspace(1)
     sharing = [
         (first, second)
         for first, second in combinations(uses, 2)
@@ -79,7 +79,7 @@ def test_a_weight_past_fp16_is_refused():
 def test_batches_stay_within_the_kernels_index_range():
     plan = plans.stem_and_head(8, 8)
     large = replace(plan, buffers=(replace(plan.buffers[0], height=2048, width=2048),))
-    assert Program(large, "cpu", shipped_tiles("sm_90")).max_batch * 2048 * 2048 * 64 < 2**31
+    assert Schedule(large, "cpu", shipped_tiles("sm_90")).max_batch * 2048 * 2048 * 64 < 2**31
 
 
 def test_a_launchs_own_tile_comes_before_its_kinds_and_the_default(tmp_path):

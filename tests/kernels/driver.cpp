@@ -2,44 +2,49 @@
 //
 //   driver FOLDER VARIANT THREADS ARENA_FLOATS
 //
-// reads `steps`, `parameters` and `canvases` in the folder, writes `features` and `maps`, and
-// prints the variant that ran. The variant `best` is the one that the processor would be given.
+// reads `calls`, `parameters` and `canvases` in the folder, writes `features`
+// and `maps`, and prints the variant that ran. The variant `best` is the one
+// that the processor would be given.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
 
-#include "network.h"
+#include "runner.h"
 
 using namespace covidnets;
 
-template <class T>
-std::vector<T> read(const char* name) {
+template <class T> std::vector<T> read(const char *name) {
   std::vector<T> values(std::filesystem::file_size(name) / sizeof(T));
-  std::ifstream(name).read(reinterpret_cast<char*>(values.data()), values.size() * sizeof(T));
+  std::ifstream(name).read(reinterpret_cast<char *>(values.data()),
+                           values.size() * sizeof(T));
   return values;
 }
 
-void write(const char* name, const std::vector<float>& values) {
-  std::ofstream(name).write(reinterpret_cast<const char*>(values.data()), values.size() * 4);
+void write(const char *name, const std::vector<float> &values) {
+  std::ofstream(name).write(reinterpret_cast<const char *>(values.data()),
+                            values.size() * 4);
 }
 
-int main(int, char** arguments) {
+int main(int, char **arguments) {
   std::filesystem::current_path(arguments[1]);
-  const Variant* variant = supported_variants().front();
-  for (const Variant* other : supported_variants()) {
-    if (std::string(other->name) == arguments[2]) variant = other;
+  const Variant *variant = supported_variants().front();
+  for (const Variant *other : supported_variants()) {
+    if (std::string(other->name) == arguments[2])
+      variant = other;
   }
 #ifdef __x86_64__
-  if (std::string("avx512") == arguments[2]) variant = &avx512;  // which may be emulated
+  if (std::string("avx512") == arguments[2])
+    variant = &avx512; // which may be emulated
 #endif
-  const auto steps = read<Step>("steps");
+  const auto calls = read<KernelCall>("calls");
   const auto canvases = read<uint8_t>("canvases");
-  const Tensor &canvas = steps.front().source, &trunk = steps.back().source;
+  const Tensor &canvas = calls.front().source, &trunk = calls.back().source;
   const int count = canvases.size() / (canvas.height * canvas.width);
   std::vector<float> features(count * trunk.channels);
-  std::vector<float> maps(count * trunk.height * trunk.width * steps.back().target.channels);
-  Network(*variant, steps, read<std::byte>("parameters"), std::stoul(arguments[4]),
-          std::stoi(arguments[3]))
+  std::vector<float> maps(count * trunk.height * trunk.width *
+                          calls.back().target.channels);
+  Runner(*variant, calls, read<std::byte>("parameters"),
+         std::stoul(arguments[4]), std::stoi(arguments[3]))
       .run(canvases.data(), count, features.data(), maps.data());
   write("features", features);
   write("maps", maps);

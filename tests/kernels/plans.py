@@ -40,10 +40,10 @@ class Builder:
         self.last = self.steps[-1].target
         return self
 
-    def constant(self, values):
+    def constant(self, values, relu=False):
         """The same vector in every pixel."""
         weight = np.zeros((len(values), 1, 1, self.last.channels), np.float32)
-        return self.conv(len(values), weight=weight, bias=np.float32(values))
+        return self.conv(len(values), weight=weight, bias=np.float32(values), relu=relu)
 
     def plan(self, activated=False):
         channels = self.last.channels
@@ -125,6 +125,10 @@ CASES = {
 }
 
 
+# Winograd with stride 1 is the same in both precisions.
+INT8_CASES = [case for case in CASES if "winograd" not in case or "stride 2" in case]
+
+
 def canvases_for(plan):
     """Noise, black, white and stripes: with three threads, three alone and one shared."""
     canvases = np.random.default_rng(1).integers(0, 256, (4, plan.height, plan.width), np.uint8)
@@ -132,9 +136,9 @@ def canvases_for(plan):
     return canvases
 
 
-def assert_matches_pytorch(plan, canvases, features, maps):
+def assert_matches_pytorch(plan, canvases, features, maps, int8):
     """Every single value, so that one wrong pixel at an edge cannot hide in a mean."""
     expected, _ = run_in_pytorch(plan, canvases)
     for found, wanted in [(features, expected.features), (maps, expected.maps)]:
-        limit = 2e-3 * np.abs(wanted).max()
+        limit = (3e-2 if int8 else 2e-3) * np.abs(wanted).max()
         np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=limit)

@@ -13,7 +13,7 @@ import pytest
 from covidnets.engines.cpu_memory import place
 from covidnets.engines.fused_cpu import variants
 from covidnets.export.fused_cpu import lower
-from tests.kernels.plans import CASES, assert_matches_pytorch, canvases_for
+from tests.kernels.plans import CASES, INT8_CASES, assert_matches_pytorch, canvases_for
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ if platform.machine() == "x86_64":
         ("x86", ("qemu-x86_64", "-cpu", "qemu64"), "best", "portable"),
         ("x86", ("qemu-x86_64", "-cpu", "Haswell"), "best", "avx2"),
         ("arm", ("qemu-aarch64", "-cpu", "cortex-a53"), "best", "portable"),
+        ("arm", ("qemu-aarch64", "-cpu", "cortex-a76"), "best", "dotprod"),
     ]
 
 
@@ -64,17 +65,27 @@ def driver(name, parent):
     return folder / "driver"
 
 
-@pytest.mark.parametrize("case", CASES)
+@cache
+def lowered(case, int8):
+    plan = CASES[case]()
+    return plan, lower(plan, int8)
+
+
+@pytest.mark.parametrize(
+    ("case", "int8"), [(case, False) for case in CASES] + [(case, True) for case in INT8_CASES]
+)
 @pytest.mark.parametrize(
     ("build", "emulator", "asked", "expected"), RUNS, ids=[f"{run[0]}-{run[3]}" for run in RUNS]
 )
-def test_build_matches_pytorch(tmp_path_factory, tmp_path, build, emulator, asked, expected, case):
-    plan = CASES[case]()
-    program, canvases = lower(plan), canvases_for(plan)
-    steps, arena_floats = place(program)
+def test_build_matches_pytorch(
+    tmp_path_factory, tmp_path, build, emulator, asked, expected, case, int8
+):
+    plan, network = lowered(case, int8)
+    canvases = canvases_for(plan)
+    calls, arena_floats = place(network)
     for name, values in {
-        "steps": steps,
-        "parameters": program.parameters,
+        "calls": calls,
+        "parameters": network.parameters,
         "canvases": canvases,
     }.items():
         values.tofile(tmp_path / name)
@@ -83,4 +94,4 @@ def test_build_matches_pytorch(tmp_path_factory, tmp_path, build, emulator, aske
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, expected), result.stderr
     outputs = (np.fromfile(tmp_path / name, np.float32) for name in ("features", "maps"))
-    assert_matches_pytorch(plan, canvases, *outputs)
+    assert_matches_pytorch(plan, canvases, *outputs, int8)

@@ -52,15 +52,15 @@ def load(path: Path) -> Engine:
     from triton.errors import TritonError
 
     from covidnets.engines import cuda
-    from covidnets.engines.fused_gpu.program import Program
+    from covidnets.engines.fused_gpu.schedule import Schedule
     from covidnets.engines.fused_gpu.tiles import shipped_tiles
 
     try:
-        program = Program(_read(path), cuda.DEVICE, shipped_tiles(nvidia.architecture()))
-        capacity = min(cuda.CHUNK, program.max_batch)
+        schedule = Schedule(_read(path), cuda.DEVICE, shipped_tiles(nvidia.architecture()))
+        capacity = min(cuda.CHUNK, schedule.max_batch)
         batches = [*(batch for batch in GRAPH_BATCHES if batch < capacity), capacity]
         return cuda.CudaEngine(
-            lambda: cuda.Lane(program.network(capacity), program.shapes, capacity, batches)
+            lambda: cuda.Lane(schedule.network(capacity), schedule.shapes, capacity, batches)
         )
     except (ExportError, TritonError, RuntimeError, OSError, CalledProcessError) as error:
         raise EngineError(f"cannot load {path}: {error}") from error

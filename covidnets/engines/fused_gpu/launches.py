@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covidnets.engines.fused_gpu.weights import border_weights, padded, patch_weights
-from covidnets.engines.plan import Activation, Conv, Floats, Head, Plan, Stem, View
+from covidnets.engines.plan import Activation, Conv, Head, Plan, Stem, View, Weights
 from covidnets.errors import ExportError
 
 # Channel counts and offsets must be multiples of this, which aligns every access.
@@ -212,7 +212,7 @@ class _Fuser:
         layer = self.layer(conv.weight, conv.bias)
         return {"reduction": layer, "reduced": conv.target, "REDUCED": conv.target.channels}
 
-    def layer(self, weight: Floats, bias: Floats) -> Layer:
+    def layer(self, weight: Weights, bias: Weights) -> Layer:
         matrix = self.upload(weight.reshape(len(weight), -1)).half()
         _require(bool(matrix.isfinite().all()), "weights that FP16 can hold")
         return Layer(matrix, self.upload(bias), matrix.shape[1])
@@ -222,7 +222,7 @@ class _Fuser:
             return None
         return Norm(self.upload(activation.scale), self.upload(activation.shift))
 
-    def upload(self, values: Floats) -> Tensor:
+    def upload(self, values: Weights) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device).contiguous()
 
 

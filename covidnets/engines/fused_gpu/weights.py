@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covidnets.engines.plan import Floats, Plan, Stem
+from covidnets.engines.plan import Plan, Stem, Weights
 
 _POOL = 3
 # Added where the pool covers its own padding. Minus infinity, times zero, would be NaN.
 _NEVER_LARGEST = np.finfo(np.float16).min
 
 
-def padded(values: NDArray[Any], axis: int) -> Floats:
+def padded(values: NDArray[Any], axis: int) -> Weights:
     """With zeros, to a length that a matrix product takes: a power of two, and at least 16."""
     length = values.shape[axis]
     widths = [(0, 0)] * values.ndim
@@ -21,7 +21,7 @@ def padded(values: NDArray[Any], axis: int) -> Floats:
     return np.pad(values, widths).astype(np.float32)
 
 
-def patch_weights(stem: Stem) -> Floats:
+def patch_weights(stem: Stem) -> Weights:
     """[out, position, tap]: the window at each position under the pool, in their common patch."""
     slack = (_POOL - 1) * stem.stride
     positions = [
@@ -31,7 +31,7 @@ def patch_weights(stem: Stem) -> Floats:
     return padded(np.stack(positions, 1), 2)
 
 
-def border_weights(stem: Stem, plan: Plan) -> tuple[Floats, NDArray[np.intp]]:
+def border_weights(stem: Stem, plan: Plan) -> tuple[Weights, NDArray[np.intp]]:
     """[out, position, case] to add for the taps that miss the canvas, and each pixel's case."""
     row_taps, rows = _cases(stem, plan.height)
     column_taps, columns = _cases(stem, plan.width)

@@ -24,7 +24,7 @@ STEM_SIDE = 8  # the stem's weights are padded to this square
 WINOGRAD_POINTS = {1: 36, 2: 81}  # by stride, for a tile of 4x4 pixels
 CACHE_LINE = 64
 # Far above any real network, and low enough that no int32 in the kernels overflows.
-_MAX_SIDE, _MAX_CHANNELS, _MAX_STEPS = 8192, 16384, 2048
+_MAX_SIDE, _MAX_CHANNELS, _MAX_CALLS = 8192, 16384, 2048
 _METADATA_KEY = "covidnets_fused_cpu"
 
 
@@ -49,7 +49,7 @@ class Channels(NamedTuple):
     channels: int
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     kind: Kind
     source: Channels
     target: Channels
@@ -60,13 +60,15 @@ class Step(NamedTuple):
     activation: bool = False
     pool: bool = False
     relu: bool = False
+    bits: int = 16  # of the integers that it multiplies
+    zero: int = 0  # with 8 bits, the byte that stands for an input of 0
 
     @property
     def views(self) -> list[Channels]:
         return [self.source, self.target, *([self.residual] if self.residual else [])]
 
     def parameter_bytes(self) -> dict[str, int]:
-        """The room for each parameter, in the order of the file and of `Step` in kernels/step.h."""
+        """The room for each parameter, in the order of the file and of kernels/call.h."""
         inputs, outputs = self.source.channels, self.target.channels
         depth, columns = self.size**2 * inputs, outputs
         scale = shift = inputs * self.activation
@@ -75,68 +77,72 @@ class Step(NamedTuple):
         elif self.kind == Kind.WINOGRAD:
             depth, columns = inputs, WINOGRAD_POINTS[self.stride] * outputs
         # A packed column also holds a term, a unit and a bias.
-        weights = inputs * outputs if self.kind == Kind.HEAD else (depth // 2 + 3) * columns
+        weights = (
+            inputs * outputs if self.kind == Kind.HEAD else (depth * self.bits // 32 + 3) * columns
+        )
         bias = outputs if self.kind in (Kind.WINOGRAD, Kind.HEAD) else 0
         words = {"weights": weights, "bias": bias, "scale": scale, "shift": shift}
         return {name: 4 * count + -4 * count % CACHE_LINE for name, count in words.items()}
 
 
 @dataclass(frozen=True)
-class Program:
+class PackedNetwork:
     """The first buffer is the canvas, and the last holds the activation maps."""
 
     buffers: tuple[Shape, ...]
-    steps: tuple[Step, ...]
+    calls: tuple[KernelCall, ...]
     parameters: NDArray[np.uint8]
     opacity: bool  # whether the last map is the opacity's
 
     def __post_init__(self) -> None:
-        _require(2 <= len(self.steps) <= _MAX_STEPS, "number of steps")
-        _require(len(self.buffers) <= len(self.steps) + 1, "number of buffers")
+        _require(2 <= len(self.calls) <= _MAX_CALLS, "number of calls")
+        _require(len(self.buffers) <= len(self.calls) + 1, "number of buffers")
         for height, width, channels in self.buffers:
             _require(0 < min(height, width) <= max(height, width) <= _MAX_SIDE, "size")
             _require(0 < channels <= _MAX_CHANNELS, "number of channels")
-        stem, *convolutions, head = self.steps
-        _require(stem.kind == Kind.STEM and head.kind == Kind.HEAD, "order of steps")
-        _require(all(s.kind in (Kind.DIRECT, Kind.WINOGRAD) for s in convolutions), "kind of step")
-        for step in self.steps:
-            self._check_channels(step)
-            self._check_window(step)
-        size = sum(sum(step.parameter_bytes().values()) for step in self.steps)
+        stem, *convolutions, head = self.calls
+        _require(stem.kind == Kind.STEM and head.kind == Kind.HEAD, "order of calls")
+        _require(all(s.kind in (Kind.DIRECT, Kind.WINOGRAD) for s in convolutions), "kind of call")
+        for call in self.calls:
+            self._check_channels(call)
+            self._check_window(call)
+        size = sum(sum(call.parameter_bytes().values()) for call in self.calls)
         _require(self.parameters.shape == (size,) and size < 2**31, "size of parameters")
 
-    def _check_channels(self, step: Step) -> None:
-        views, last = step.views, len(self.buffers) - 1
+    def _check_channels(self, call: KernelCall) -> None:
+        views, last = call.views, len(self.buffers) - 1
         # The canvas and the maps lie outside the arena.
-        if step.kind == Kind.STEM:
+        if call.kind == Kind.STEM:
             _require(views.pop(0) == (0, 0, self.buffers[0].channels) == (0, 0, 1), "input")
-        if step.kind == Kind.HEAD:
+        if call.kind == Kind.HEAD:
             _require(views.pop(1) == (last, 0, self.buffers[last].channels), "output")
         for buffer, offset, channels in views:
             _require(0 < buffer < last, "buffer")
             _require(0 <= offset < offset + channels <= self.buffers[buffer].channels, "range")
             _require(offset % GROUP == channels % GROUP == 0, "number of channels")
 
-    def _check_window(self, step: Step) -> None:
-        source, target, *residual = (self.buffers[view.buffer] for view in step.views)
-        _require(0 <= step.padding < step.size <= STEM_SIDE and 0 < step.stride <= 8, "window")
-        window = step.size, step.stride, step.padding
-        if step.kind == Kind.WINOGRAD:
-            _require(window in [(3, 1, 1), (3, 2, 1)], "Winograd step")
-        if step.kind == Kind.HEAD:
+    def _check_window(self, call: KernelCall) -> None:
+        source, target, *residual = (self.buffers[view.buffer] for view in call.views)
+        _require(0 <= call.padding < call.size <= STEM_SIDE and 0 < call.stride <= 8, "window")
+        _require(call.bits == 16 or (call.bits == 8 and call.kind != Kind.WINOGRAD), "precision")
+        _require(0 <= call.zero < 255, "precision")
+        window = call.size, call.stride, call.padding
+        if call.kind == Kind.WINOGRAD:
+            _require(window in [(3, 1, 1), (3, 2, 1)], "Winograd call")
+        if call.kind == Kind.HEAD:
             _require(window == (1, 1, 0), "head")
-        if step.kind != Kind.DIRECT:
-            _require(not step.pool and not step.residual, "fusion")
-        _require(step.size == 1 or not (step.activation or step.pool), "fusion")
-        sides = [((side >> step.pool) + 2 * step.padding - step.size) for side in source[:2]]
-        stride = step.stride * (2 if step.kind == Kind.STEM else 1)
+        if call.kind != Kind.DIRECT:
+            _require(not call.pool and not call.residual, "fusion")
+        _require(call.size == 1 or not (call.activation or call.pool), "fusion")
+        sides = [((side >> call.pool) + 2 * call.padding - call.size) for side in source[:2]]
+        stride = call.stride * (2 if call.kind == Kind.STEM else 1)
         _require(target[:2] == tuple(side // stride + 1 for side in sides), "output size")
-        if step.residual:
+        if call.residual:
             _require(residual == [target], "residual size")
-            _require(step.residual.channels == step.target.channels, "residual size")
+            _require(call.residual.channels == call.target.channels, "residual size")
 
     def save(self, path: Path) -> None:
-        layout = json.dumps([self.buffers, self.steps, self.opacity])
+        layout = json.dumps([self.buffers, self.calls, self.opacity])
         metadata = {
             _METADATA_KEY: str(FORMAT_VERSION),
             "layout": layout,
@@ -145,7 +151,7 @@ class Program:
         write_atomically(path, save({"parameters": self.parameters}, metadata))
 
     @classmethod
-    def load(cls, path: Path) -> "Program":
+    def load(cls, path: Path) -> "PackedNetwork":
         try:
             with safe_open(path, "np") as file:
                 metadata = file.metadata() or {}
@@ -154,9 +160,9 @@ class Program:
                 _require(file.get_slice("parameters").get_dtype() == "U8", "type of parameters")
                 parameters = file.get_tensor("parameters")
             _require(metadata["crc32"] == _checksum(metadata["layout"], parameters), "checksum")
-            buffers, steps, opacity = json.loads(metadata["layout"])
+            buffers, calls, opacity = json.loads(metadata["layout"])
             shapes = tuple(Shape(*_integers(buffer)) for buffer in buffers)
-            return cls(shapes, tuple(_parsed(*step) for step in steps), parameters, bool(opacity))
+            return cls(shapes, tuple(_parsed(*call) for call in calls), parameters, bool(opacity))
         except OSError as error:
             raise EngineError(f"cannot read the engine {path}: {error}") from error
         except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
@@ -181,9 +187,9 @@ def _integers(values: list[int]) -> list[int]:
 
 def _parsed(
     kind: int, source: list[int], target: list[int], residual: list[int] | None, *settings: int
-) -> Step:
-    size, stride, padding, activation, pool, relu = _integers(list(settings))
-    return Step(
+) -> KernelCall:
+    size, stride, padding, activation, pool, relu, bits, zero = _integers(list(settings))
+    return KernelCall(
         Kind(kind),
         Channels(*_integers(source)),
         Channels(*_integers(target)),
@@ -194,4 +200,6 @@ def _parsed(
         bool(activation),
         bool(pool),
         bool(relu),
+        bits,
+        zero,
     )

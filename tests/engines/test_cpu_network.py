@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from covidnets.engines.cpu_memory import place
-from covidnets.engines.cpu_program import Program
+from covidnets.engines.cpu_network import PackedNetwork
 from covidnets.engines.fused_cpu import FusedCpu, load
 from covidnets.errors import EngineError, ExportError
 from covidnets.export.fused_cpu import lower
@@ -107,13 +107,13 @@ def test_any_layout_is_refused_or_stays_within_its_memory(whole, data):
         node[at] = data.draw(values)
 
     with suppress(EngineError):
-        program = Program.load(rewritten(whole, change))
-        steps, arena_floats = place(program)
-        tensors = steps[:, 1:16].reshape(-1, 5)[1:-2].astype(np.int64)
+        network = PackedNetwork.load(rewritten(whole, change))
+        calls, arena_floats = place(network)
+        tensors = calls[:, 1:16].reshape(-1, 5)[1:-2].astype(np.int64)
         offset, height, width, channels, pitch = tensors.T
         assert (offset >= 0).all()
         assert (offset + (height * width - 1) * pitch + channels <= arena_floats).all()
-        FusedCpu(program, 2).run(np.zeros((1, *program.buffers[0][:2]), np.uint8))
+        FusedCpu(network, 2).run(np.zeros((1, *network.buffers[0][:2]), np.uint8))
 
 
 @pytest.mark.parametrize("settings", [{"outputs": 48}, {"outputs": 32, "size": 3, "pool": True}])

@@ -1,4 +1,4 @@
-// What the planner in Python hands to the kernels. The integer structs mirror cpu_program.py,
+// What the planner in Python hands to the kernels. The integer structs mirror cpu_network.py,
 // which has checked every size and offset in them.
 #pragma once
 
@@ -15,10 +15,11 @@ struct Tensor {
   int32_t pitch;  // floats from one pixel to the next
 };
 
-struct Step {
+struct KernelCall {
   Kind kind;
   Tensor source, target, residual;  // a residual of no channels is none
   int32_t size, stride, padding, activation, pool, relu;
+  int32_t bits, zero;  // of the product's integers, and `zero` of Int8
   // Byte offsets into the parameters. `scale` and `shift` are the activation's, except in the stem,
   // where they hold the taps' offsets and what centres a grey level.
   int32_t weights, bias, scale, shift;
@@ -31,7 +32,7 @@ struct Memory {
   float *arena, *scratch, *features, *maps;
 };
 
-// A step's output is cut into blocks of pixels, and each block into parts of its channels.
+// A call's output is cut into blocks of pixels, and each block into parts of its channels.
 // A task is one part of one block. No result depends on the cuts.
 struct Split {
   int blocks, parts;
@@ -41,10 +42,10 @@ struct Split {
 // The kernels, as compiled for one instruction set.
 struct Variant {
   const char* name;
-  Split (*split)(const Step&, int threads);
-  void (*run)(const Step&, const Split&, const Memory&, int first_task, int end_task);
+  Split (*split)(const KernelCall&, int threads);
+  void (*run)(const KernelCall&, const Split&, const Memory&, int first_task, int end_task);
 };
 
-extern const Variant portable, avx2, avx512;
+extern const Variant portable, dotprod, avx2, avx512;
 
 }  // namespace covidnets

@@ -1,4 +1,4 @@
-// Runs a network's steps on a batch of canvases.
+// Runs a network's calls on a batch of canvases.
 #pragma once
 
 #include <cstdlib>
@@ -7,18 +7,18 @@
 #include <span>
 #include <vector>
 
+#include "call.h"
 #include "pool.h"
-#include "step.h"
 
 namespace covidnets {
 
 // The variants that this processor can run, fastest first.
 std::vector<const Variant*> supported_variants();
 
-class Network {
+class Runner {
  public:
-  Network(const Variant& variant, std::span<const Step> steps,
-          std::span<const std::byte> parameters, size_t arena_floats, int threads);
+  Runner(const Variant& variant, std::span<const KernelCall> calls,
+         std::span<const std::byte> parameters, size_t arena_floats, int threads);
 
   void run(const uint8_t* canvases, int count, float* features, float* maps);
 
@@ -27,7 +27,7 @@ class Network {
   static Pages allocate(size_t bytes);
 
   const Variant& variant_;
-  const std::vector<Step> steps_;
+  const std::vector<KernelCall> calls_;
   const int threads_;
   std::vector<Split> alone_, shared_;
   Pages parameters_;

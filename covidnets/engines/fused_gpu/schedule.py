@@ -34,7 +34,7 @@ class Pixels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundLaunch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
@@ -44,7 +44,7 @@ class Call:
         return self.kernel[self.grid](**self.arguments)
 
 
-class Program:
+class Schedule:
     def __init__(self, plan: Plan, device: str, tiles: Tiles) -> None:
         self.buffers, self.device, self.tiles = plan.buffers, device, tiles
         self.launches = fuse(plan, device)
@@ -107,7 +107,7 @@ class Program:
 
     def bind(
         self, launch: Launch, tile: Tile, workspace: Workspace, tensors: Sequence[Tensor]
-    ) -> Call:
+    ) -> BoundLaunch:
         """`tensors` are the canvases, then the outputs."""
         extent, views, batch = self.extent(launch), launch.views, len(tensors[0])
         count = batch * extent.height * extent.width
@@ -135,7 +135,7 @@ class Program:
         arguments = launch.arguments | {name: _pixels(workspace, views[name]) for name in views}
         arguments |= {name: offered[name] for name in kernel.arg_names if name in offered}
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
-        return Call(kernel, grid, arguments | options)
+        return BoundLaunch(kernel, grid, arguments | options)
 
 
 def _shape(buffer: Buffer) -> tuple[int, int, int]:

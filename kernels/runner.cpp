@@ -1,5 +1,6 @@
-#include "network.h"
+#include "runner.h"
 
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -10,18 +11,20 @@ std::vector<const Variant*> supported_variants() {
   std::vector<const Variant*> variants;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
       variants.push_back(&avx512);
     }
     variants.push_back(&avx2);
   }
+#else
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) variants.push_back(&dotprod);
 #endif
   variants.push_back(&portable);
   return variants;
 }
 
 // Huge pages spare the TLB, and place the data evenly in the physically indexed caches.
-Network::Pages Network::allocate(size_t bytes) {
+Runner::Pages Runner::allocate(size_t bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, 2 << 20, bytes) != 0) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
@@ -30,18 +33,18 @@ Network::Pages Network::allocate(size_t bytes) {
   return {memory, std::free};
 }
 
-Network::Network(const Variant& variant, std::span<const Step> steps,
-                 std::span<const std::byte> parameters, size_t arena_floats, int threads)
+Runner::Runner(const Variant& variant, std::span<const KernelCall> calls,
+               std::span<const std::byte> parameters, size_t arena_floats, int threads)
     : variant_(variant),
-      steps_(steps.begin(), steps.end()),
+      calls_(calls.begin(), calls.end()),
       threads_(threads),
       parameters_(allocate(parameters.size())),
       pool_(threads) {
   std::memcpy(parameters_.get(), parameters.data(), parameters.size());
   size_t scratch = 0;
-  for (const Step& step : steps) {
-    alone_.push_back(variant.split(step, 1));
-    shared_.push_back(variant.split(step, threads));
+  for (const KernelCall& call : calls) {
+    alone_.push_back(variant.split(call, 1));
+    shared_.push_back(variant.split(call, threads));
     scratch = std::max(scratch, alone_.back().scratch);
   }
   for (int thread = 0; thread < threads; ++thread) {
@@ -50,10 +53,10 @@ Network::Network(const Variant& variant, std::span<const Step> steps,
   }
 }
 
-void Network::run(const uint8_t* canvases, int count, float* features, float* maps) {
+void Runner::run(const uint8_t* canvases, int count, float* features, float* maps) {
   const std::lock_guard lock(running_);
-  const Tensor &canvas = steps_.front().source, &trunk = steps_.back().source;
-  const int classes = steps_.back().target.channels;
+  const Tensor &canvas = calls_.front().source, &trunk = calls_.back().source;
+  const int classes = calls_.back().target.channels;
   auto memory = [&](size_t slice, int arena, int thread) {
     return Memory{static_cast<const std::byte*>(parameters_.get()),
                   canvases + slice * canvas.height * canvas.width,
@@ -67,17 +70,17 @@ void Network::run(const uint8_t* canvases, int count, float* features, float* ma
   const int whole = count - count % threads_;
   pool_.run(whole, [&](int thread, int first, int end) {
     for (int slice = first; slice < end; ++slice) {
-      for (size_t i = 0; i < steps_.size(); ++i) {
+      for (size_t i = 0; i < calls_.size(); ++i) {
         const Split& split = alone_[i];
-        variant_.run(steps_[i], split, memory(slice, thread, thread), 0,
+        variant_.run(calls_[i], split, memory(slice, thread, thread), 0,
                      split.blocks * split.parts);
       }
     }
   });
   for (int slice = whole; slice < count; ++slice) {
-    for (size_t i = 0; i < steps_.size(); ++i) {
+    for (size_t i = 0; i < calls_.size(); ++i) {
       pool_.run(shared_[i].blocks * shared_[i].parts, [&](int thread, int first, int end) {
-        variant_.run(steps_[i], shared_[i], memory(slice, 0, thread), first, end);
+        variant_.run(calls_[i], shared_[i], memory(slice, 0, thread), first, end);
       });
     }
   }
