@@ -5,6 +5,7 @@ import time
 from statistics import median
 
 import pydicom
+import pytest
 
 from benchmarks.load import dicom_slices
 from benchmarks.stopwatch import replayed, report
@@ -15,6 +16,7 @@ from tests import samples
 from tests.listener.nodes import Listener, Orthanc
 from tests.servers import run, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:Invalid value for VR UI")
 SLICES = 300
 # Shorter than the default, so that classifying cannot hide behind it.
 QUIET_SECONDS = 1

@@ -200,9 +200,11 @@ class _Result:
             setattr(source, keyword, None)
         valid_class = is_uid(header.sop_class_uid)
         source.SOPClassUID = header.sop_class_uid if valid_class else CTImageStorage
+        # The slices may differ in these, but a result's objects share one study.
+        first = self._study.header
+        exam = first.accession_number, first.study_date, first.series_uid or self._scan
         for keyword, text, stand_in in (
-            # The slices may differ in this, but a result's objects share one.
-            ("StudyInstanceUID", self._study.header.study_uid, self._scan),
+            ("StudyInstanceUID", first.study_uid, exam),
             ("SeriesInstanceUID", header.series_uid, self._scan),
             ("SOPInstanceUID", header.sop_uid, _fingerprint(result)),
         ):

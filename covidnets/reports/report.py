@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+import msgspec
 import numpy as np
 from markupsafe import Markup
 from PIL import Image
@@ -55,6 +56,8 @@ def as_html(study: StudyResult, model: ModelInfo) -> str:
         header=study.header,
         model=model,
         slices=slices,
+        # Only "<" can end a script element. Jinja's `tojson` takes several times as long.
+        data=Markup(msgspec.json.encode(slices).replace(b"<", rb"\u003c").decode()),
         lost=lost,
         span_mm=along.max() if measured else None,
         coverage=overlay.coverage(study),

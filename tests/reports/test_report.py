@@ -159,6 +159,18 @@ def test_sides_are_marked_only_where_the_file_states_them(page, tmp_path):
     assert "does not estimate opacity" in page["body"].text
 
 
+@pytest.mark.parametrize("oriented", [True, False])
+def test_so_too_in_a_volume(tmp_path, oriented):
+    image = samples.nifti_image(samples.chests(2), axes="RAS")
+    if not oriented:
+        image = type(image)(image.dataobj, np.eye(4))
+    (tmp_path / "scan.nii").write_bytes(image.to_bytes())
+    text = as_html(study_of(tmp_path / "scan.nii"), MODEL)
+    assert text.count('"sided":true') == 2 * oriented
+    assert len(pictures_in(text)) == 2
+    assert '"name":"Frame 2"' in text
+
+
 def test_a_refilled_folder_never_lends_its_pictures(tmp_path, caplog):
     samples.write_series(tmp_path, 3, series="first")
     study = study_of(tmp_path)
