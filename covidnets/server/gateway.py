@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -43,18 +43,16 @@ class _Inference(msgspec.Struct):
 @contextmanager
 def gateway(routes: Mapping[tuple[str, int], Path]) -> Iterator[None]:
     """Listen on each host and port, for the Unix socket that it maps to."""
-    loop, opened = asyncio.new_event_loop(), AsyncExitStack()
-    thread = Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    try:
+    with asyncio.Runner() as runner, ExitStack() as stack:
+        loop, opened = runner.get_loop(), AsyncExitStack()
+        stack.callback(lambda: runner.run(opened.aclose()))
         for address, socket_path in routes.items():
-            asyncio.run_coroutine_threadsafe(_listen(*address, socket_path, opened), loop).result()
+            runner.run(_listen(*address, socket_path, opened))
+        thread = Thread(target=loop.run_forever)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
         yield
-    finally:
-        asyncio.run_coroutine_threadsafe(opened.aclose(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 async def _listen(host: str, port: int, socket_path: Path, opened: AsyncExitStack) -> None:
@@ -63,11 +61,13 @@ async def _listen(host: str, port: int, socket_path: Path, opened: AsyncExitStac
         connector=aiohttp.UnixConnector(str(socket_path), limit=0),
         timeout=aiohttp.ClientTimeout(),
         skip_auto_headers=_REQUEST_HEADERS,
+        cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
     )
     await opened.enter_async_context(triton)
     application = web.Application(client_max_size=MAX_HTTP_BYTES + 1)
-    application.router.add_route("*", "/{path:.*}", partial(_forward, triton))
+    for method in ("GET", "POST"):
+        application.router.add_route(method, "/{path:.*}", partial(_forward, triton))
     runner = web.AppRunner(application, access_log=None, logger=_NO_LOG, shutdown_timeout=2)
     await runner.setup()
     opened.push_async_callback(runner.cleanup)

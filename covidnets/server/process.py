@@ -19,7 +19,9 @@ from covidnets.server.stage import PUBLIC_MODELS, Stage, steps_of
 
 log = logging.getLogger(__name__)
 
-_NO_GPU_COMPLAINTS = re.compile(rb"CUDA|CudaDriver|pinned|Signal \(15\) received")
+# Triton asks for a TCP option on its Unix sockets, and looks for a GPU that it was not given.
+_HARMLESS = re.compile(rb"NODELAY|Signal \(15\) received")
+_HARMLESS_ON_A_CPU = re.compile(rb"CUDA|CudaDriver|pinned")
 
 # Reads a process group, and cleans up at the next line or when its owner's end of the pipe closes,
 # which is the only notice that SIGKILL gives. Killed backends do not free their shared memory.
@@ -109,5 +111,5 @@ class TritonProcess:
 def _relay(output: IO[bytes], gpu: bool) -> None:
     with output:
         for line in output:
-            if gpu or not _NO_GPU_COMPLAINTS.search(line):
+            if not _HARMLESS.search(line) and (gpu or not _HARMLESS_ON_A_CPU.search(line)):
                 log.warning("Triton: %s", line.decode(errors="replace").rstrip())

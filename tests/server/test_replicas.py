@@ -8,6 +8,7 @@ import pytest
 from tritonclient.grpc import InferenceServerClient
 
 from covidnets import Client
+from covidnets.client.replicas import Replica
 from covidnets.repository import Repository
 from covidnets.server import endpoints
 from covidnets.server.binary import find_triton
@@ -67,7 +68,7 @@ def classifies(client, count=1):
 
 
 def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
-    server, repository, hosts, tmp_path
+    server, repository, hosts, tmp_path, monkeypatch
 ):
     release = tmp_path / "release"
     amend(repository, "preprocess", HOLDING.format(str(release)))
@@ -91,7 +92,10 @@ def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
             wait_until(release.with_suffix(".held").exists)
             old.process.terminate()
             wait_until(lambda: not old.ready())
+            problems, lose = [], Replica.lose
+            monkeypatch.setattr(Replica, "lose", lambda *a: (problems.append(a[1]), lose(*a)))
             assert all(classifies(client) for _ in range(20))
+            assert sum("unknown model" in problem for problem in problems) == 1
             assert all(classifies(taking_turns) for _ in range(2))
             assert old.process.poll() is None, "it must still have been draining"
         finally:
