@@ -11,6 +11,7 @@ from covidnets.imaging.masks import (
     Mask,
     area,
     bounds,
+    despeckled,
     edge_share,
     filled,
     grow,
@@ -44,26 +45,31 @@ class Anatomy:
 
 
 def find_anatomy(grey: Grey) -> Anatomy:
-    dark, tissue = _levels(grey)
+    circle = _scan_circle(*grey.shape)
+    dark, tissue = _levels(grey, circle)
     _, solid = cv2.threshold(grey, dark + _AERATED * (tissue - dark), 1, cv2.THRESH_BINARY)
     # Screenshots often have a line of the viewer's frame along an edge.
     fills_picture = max(edge_share(solid), edge_share(solid, 2)) > _FILLS_PICTURE
-    body = _body_from_edge_to_edge(solid) if fills_picture else _body_in_air(solid)
+    body = _body_from_edge_to_edge(solid, circle) if fills_picture else _body_in_air(solid)
 
-    hollows = cv2.medianBlur(body & (1 - solid), 3)
+    hollows = despeckled(body & (1 - solid))
     count, labels = cv2.connectedComponents(hollows, connectivity=4)
-    shares = np.bincount(labels[hollows.view(bool)], minlength=count) / max(area(body), 1)
+    size = max(area(body), 1)
+    shares = np.bincount(labels[hollows.view(bool)], minlength=count) / size
     keep = shares > _SPECK
-    around = (grow(body, 6) - grow(body, 2)) & (1 - solid)
-    if not fills_picture and area(around) > 0.02 * area(body):
+    if (
+        not fills_picture
+        and area(around := (grow(body, 6) - grow(body, 2)) & (1 - solid)) > 0.02 * size
+    ):
         air = level(grey, around, 0.4)
         core = grow(hollows, -1).view(bool)
         density = (grey[core] - air) / max(tissue - air, 1)
         # Capped, so that the blurred rim of a narrow gap cannot outweigh the air in it.
         denser = np.bincount(labels[core], np.minimum(density - _GAS, _GAS), count) > 0
         trunk = bounds(body)
-        behind = np.bincount(labels[trunk.top + round(_BACK * trunk.height) :].ravel(), None, count)
-        keep &= denser | (shares > _WHOLE_LUNG) | (behind > 0)
+        back = np.s_[trunk.top + round(_BACK * trunk.height) :]
+        behind = np.bincount(labels[back][hollows[back].view(bool)], minlength=count) > 0
+        keep &= denser | behind | (shares > _WHOLE_LUNG)
     return Anatomy(
         body,
         solid & body,
@@ -73,10 +79,10 @@ def find_anatomy(grey: Grey) -> Anatomy:
     )
 
 
-def _levels(grey: Grey) -> tuple[float, float]:
+def _levels(grey: Grey, circle: Mask) -> tuple[float, float]:
     """The grey levels of air and soft tissue, whatever fills the corners round the scan circle."""
     # The corners count a little, because a slice with only slivers of lung has no other air.
-    below = histogram(grey, _scan_circle(*grey.shape)) + 0.2 * histogram(grey, np.ones_like(grey))
+    below = 1.2 * histogram(grey, circle) + 0.2 * histogram(grey, 1 - circle)
     # Otsu's method: split the levels where the two classes lie furthest apart.
     total, sums = below[-1], below * np.arange(1, 257) - below.cumsum()
     apart = (sums[-1] * below - sums * total) ** 2 / (below * (total - below) + 1)
@@ -90,14 +96,18 @@ def _scan_circle(height: int, width: int) -> Mask:
     return cv2.ellipse(np.zeros((height, width), np.uint8), shape, (1,), cv2.FILLED)
 
 
-def _body_from_edge_to_edge(solid: Mask) -> Mask:
+def _body_from_edge_to_edge(solid: Mask, circle: Mask) -> Mask:
     """All of a cropped picture but the air in its corners. Lungs may touch its edges."""
-    count, labels = cv2.connectedComponents(cv2.medianBlur(1 - solid, 3), connectivity=4)
-    sizes = np.bincount(labels.ravel(), minlength=count)
-    inner = np.bincount(labels[_scan_circle(*solid.shape).view(bool)], minlength=count)
+    dark = despeckled(1 - solid)
+    count, labels = cv2.connectedComponents(dark, connectivity=4)
+    sizes = np.bincount(labels[dark.view(bool)], minlength=count)
+    # The table cuts off pieces of air that reach no corner.
+    outer = np.bincount(labels[dark > circle], minlength=count)
     corners = np.bincount(labels[[0, 0, -1, -1], [0, -1, 0, -1]], minlength=count)
-    is_air = (5 * inner < sizes) | (corners > (sizes > _CORNER_AIR * solid.size))
+    is_air = (outer > 0.8 * sizes) | (corners > (sizes > _CORNER_AIR * solid.size))
     is_air[0] = False
+    if not is_air.any():
+        return np.ones_like(solid)
     return np.asarray((~is_air).view(np.uint8).take(np.asarray(labels, np.int32)))
 
 

@@ -76,7 +76,7 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
         pleura=level(slope, grow(lungs, 1) - grow(lungs, -1), 0.75) / step,
         enclosure=area(rim & tissue) / max(area(rim), 1),
         wholeness=sum(pieces[-2:]) / max(sum(pieces), 1),
-        mediastinum=1 - min(profile[_MIDDLE]) / max(profile),
+        mediastinum=1 - min(profile[_MIDDLE]) / max(*profile, 0.3 * _ROWS),
         spine=1 - min((grid[-2, _MIDDLE] + grid[-1, _MIDDLE]).tolist()) / 2,
         flanks=sum(profile[1:6] + profile[10:15]) / sum(profile),
         balance=min(sum(profile[:8]), sum(profile[8:])) / sum(profile),

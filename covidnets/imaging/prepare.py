@@ -51,12 +51,7 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
 
 def _without_air(grey: Grey) -> Box:
     """The box round all that is brighter than air, so that more air cannot move the crop."""
-    rows, columns = grey.max(axis=1), grey.max(axis=0)
-    (top, bottom), (left, right) = (
-        np.flatnonzero(line >= _ABOVE_AIR * rows.max())[[0, -1]].tolist()
-        for line in (rows, columns)
-    )
-    return Box(top, left, bottom + 1 - top, right + 1 - left)
+    return bounds((grey >= math.ceil(_ABOVE_AIR * int(grey.max()))).view(np.uint8))
 
 
 def _scaled(box: Box, small: Grey, onto: Box) -> Box:

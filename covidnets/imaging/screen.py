@@ -38,7 +38,7 @@ class Measures:
     # The same, with much more weight where the apexes and bases lie and the bowel does not.
     placement: float = _measure(0.02, 0.04, _NO_LUNG)
     # The body's width over its depth.
-    breadth: float = _measure(0.75, 1.0, _NOT_CHEST)
+    breadth: float = _measure(0.77, 1.0, _NOT_CHEST)
     # The grey level of soft tissue.
     brightness: float = _measure(70.0, 160.0, _NOT_CT)
     # How little anything outshines it, as bone does in other windows.
@@ -62,9 +62,9 @@ class Measures:
     # The share of lung on the side that has less. One lung may be missing, or hold no air.
     balance: float = _measure(-0.35, 0.28, _NOT_CHEST)
     # How free of lung the crop's corners are.
-    roundness: float = _measure(0.56, 0.95, _NOT_CHEST)
+    roundness: float = _measure(0.6, 0.96, _NOT_CHEST)
     # How much bright detail the lungs hold.
-    vessels: float = _measure(0.003, 0.016, _NOT_CT)
+    vessels: float = _measure(0.004, 0.016, _NOT_CT)
     # Their bright detail over their dark detail. Noise has both alike.
     vessel_sign: float = _measure(0.66, 1.25, _NOT_CT)
 
@@ -73,7 +73,7 @@ class Measures:
 class ScreenLimits(Measures):
     """The lowest value of each measure that passes, and the highest sum of shortfalls."""
 
-    shortfall: float = 1.3
+    shortfall: float = 1.25
 
 
 _CHECKS: dict[str, tuple[float, str]] = {f.name: f.metadata["check"] for f in fields(Measures)}

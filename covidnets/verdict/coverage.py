@@ -19,7 +19,7 @@ _GAP_MM = 16.0, 25.0
 # Adult lungs are 150 to 300 mm long.
 _SHORTEST_LUNG_MM, _LONGEST_LUNG_MM = 120.0, 280.0
 # Shares of the study's fullest slice: the lungs may end at a sliver, and are thick in their core.
-_SLIVER, _CORE = 0.25, 0.5
+_SLIVER, _CORE, _STEEPEST_END = 0.25, 0.5, 0.65
 _FEWEST_PICTURES, _FEWEST_SLICES = 5, 8
 _LEAST_PEAK = 0.1  # of the body's area: less is an apex or a base alone
 _UNSEEN_SHARE = 0.15
@@ -65,7 +65,8 @@ def missing_lung(records: Sequence[SliceRecord]) -> tuple[str, ...]:
 def _along_the_body(seen: list[SliceRecord], unseen: list[SliceRecord]) -> dict[str, bool]:
     levels, level_of = np.unique(column(seen, "position"), return_inverse=True)
     lung = np.bincount(level_of, column(seen, "lung").clip(1e-6)) / np.bincount(level_of)
-    lung /= lung.max()
+    peak = lung.max()
+    lung /= peak
     steps, longest = steps_between(levels)
     # Gas in the neck or bowel may pass for a sliver of lung, far from the rest.
     stretch = np.insert(steps > longest, 0, False).cumsum()
@@ -75,12 +76,15 @@ def _along_the_body(seen: list[SliceRecord], unseen: list[SliceRecord]) -> dict[
     refused = np.setdiff1d(column(unseen, "position"), levels)
 
     def stops_short(end: int, direction: int) -> bool:
-        beyond = direction * (refused - levels[end])
+        beyond = direction * (column(unseen, "position") - levels[end])
+        following = np.flatnonzero((beyond > 0) & (beyond <= longest))
         # Lung goes from its fullest to nothing in about 50 mm. Unless the next slice shows that it
         # did, only half of that is taken on trust.
-        taper_mm = 50 if ((beyond > 0) & (beyond <= longest)).any() else 100
-        tapers = lung[end] <= _SLIVER + min(float(np.median(steps)), longest) / taper_mm
-        return not tapers and bool(length < _LONGEST_LUNG_MM)
+        allowed = _SLIVER + min(float(np.median(steps)), longest) / (50 if len(following) else 100)
+        if len(following) and (after := unseen[following[beyond[following].argmin()]]).balance:
+            # The screen may skip the crescents of lung round the diaphragm.
+            allowed += min(after.lung / peak, _SLIVER)
+        return bool(lung[end] > min(allowed, _STEEPEST_END) and length < _LONGEST_LUNG_MM)
 
     core = levels[lung >= _CORE]
     every = np.union1d(levels, refused)

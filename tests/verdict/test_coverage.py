@@ -71,6 +71,14 @@ def test_many_skipped_thin_slices_add_up_but_a_few_do_not():
     assert judge([*few, ERROR]).label == "healthy"
 
 
+def test_skipped_crescents_may_end_the_lungs_but_not_replace_them():
+    def skipped_below(mm):
+        return [replace(r, status="skipped") if r.position < mm else r for r in scan(1)]
+
+    assert judge(skipped_below(30)).label == "healthy"
+    assert_incomplete(skipped_below(45), "the base")
+
+
 def test_slices_too_far_apart():
     assert_incomplete(scan(40))
 
