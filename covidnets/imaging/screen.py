@@ -8,8 +8,6 @@ in a few ways, while other pictures are unusual in many.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 
-from covidnets.errors import SkippedError
-
 _COLOUR = "a colour picture, not a CT slice"
 _BLANK = "a blank image, or one without the contrast of lung"
 _NO_LUNG = "no lung found: not a chest CT slice, or one above or below the lungs"
@@ -88,11 +86,6 @@ def refusal(measures: Measures, limits: ScreenLimits) -> str | None:
     if sum(_shortfalls(measures, limits)) > limits.shortfall:
         return "does not look like an axial chest CT slice in a lung window"
     return None
-
-
-def screen(measures: Measures, limits: ScreenLimits) -> None:
-    if reason := refusal(measures, limits):
-        raise SkippedError(reason)
 
 
 def passes(measures: Measures, limits: ScreenLimits) -> bool:

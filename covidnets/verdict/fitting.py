@@ -17,6 +17,8 @@ from covidnets.verdict.rule import StudyRule, decide
 MIN_PEOPLE_PER_CLASS = 5
 _FOLDS = 5
 _FOCUS_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_CONFIDENCES = (0.5, 0.55, 0.6, 0.65)
+_COST_OF_DOUBT = 0.4  # where a wrong verdict costs 1
 # The share of a diluted study's slices that are its own.
 _OWN_SHARE = 0.3, 0.6
 
@@ -117,12 +119,17 @@ def _fit(examples: Sequence[_Example], classes: Sequence[str]) -> StudyRule:
     ]
     rule = min(fits, key=lambda fit: fit[1])[0]
 
-    # Each limit doubts only the oddest few studies, within bounds that no data set can move.
-    confidences = [rule.calibrated(rule.blended(each)).max() for each in evidence]
+    found = rule.calibrated(np.array([rule.blended(each) for each in evidence]))
+    wrong = ~allowed[np.arange(len(found)), found.argmax(1)]
+
+    def cost(limit: float) -> float:
+        return float(weights @ np.where(found.max(1) < limit, _COST_OF_DOUBT, wrong))
+
+    # The other limits doubt only the oddest few studies, within bounds that no data set can move.
     foci = [each.evidence.focus for each in examples if set(each.case.labels) == {HEALTHY}]
     return replace(
         rule,
-        min_confidence=float(np.quantile(confidences, 0.05).clip(0.5, 0.65)),
+        min_confidence=min(_CONFIDENCES, key=cost),
         max_disagreement=float(np.quantile([e.disagreement for e in evidence], 0.99).clip(0.5)),
         # Other hospitals' ordinary scans are further out than any of these.
         max_novelty=max(1.5 * max(each.novelty for each in evidence), 2.5),

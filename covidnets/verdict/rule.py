@@ -11,20 +11,6 @@ from covidnets.protocol import UNCERTAIN, ModelInfo, SliceRecord, Verdict
 from covidnets.verdict.coverage import Values, are_placed, column, missing_lung
 from covidnets.verdict.evidence import DECIDING_SHARE, HEALTHY, SLAB_MM, Evidence, Slices, weigh
 
-# Until training/ has moved to the new names.
-Floats = Values
-__all__ = [
-    "DECIDING_SHARE",
-    "HEALTHY",
-    "Floats",
-    "Slices",
-    "StudyRule",
-    "decide",
-    "doubts",
-    "log_of",
-    "weigh",
-]
-
 _KEY_SLICES = 4
 
 

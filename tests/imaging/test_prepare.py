@@ -1,15 +1,16 @@
 import csv
+from collections import defaultdict
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from covidnets.errors import SkippedError
 from covidnets.imaging.canvas import Box, CanvasSize, fit
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.screen import ScreenLimits, screen
+from covidnets.imaging.screen import ScreenLimits, refusal
 from covidnets.scans.reading import Slice, read_slice
 from covidnets.scans.slices import lung_window
 from tests.samples import chest
@@ -107,11 +108,7 @@ def test_any_picture_is_prepared(shape, cell, levels, seed):
 
 
 def passes(prepared):
-    try:
-        screen(prepared.measures, ScreenLimits())
-    except SkippedError:
-        return False
-    return True
+    return refusal(prepared.measures, ScreenLimits()) is None
 
 
 def test_training_slices_stay_whole_and_pass_the_screen(real_data):
@@ -144,3 +141,27 @@ def test_real_series_pass_along_the_lungs_and_not_beyond(real_data, series):
 def test_other_scanners_pass(real_data):
     paths = [*real_data.glob("dicom/lung-pet-ct-dx/*/*"), *real_data.glob("dicom/*/*-axial.dcm")]
     assert [passes(prepare(read_slice(path.read_bytes()), SIZE)) for path in paths] == [True] * 4
+
+
+def test_other_hospitals_diseased_slices_pass_and_their_necks_and_abdomens_do_not(real_data):
+    """`pytest -s` prints the figures in docs/screen.md."""
+    folder, found = real_data / "outside", defaultdict(list)
+    with (folder / "slices.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["split"] == "train"]
+    for row in rows:
+        has_lung_mask = row["source"] in ("lctsc", "radiopaedia")
+        if row["shows_disease"] != "yes" and not has_lung_mask:
+            continue
+        prepared = prepare(read_slice((folder / row["path"]).read_bytes()), SIZE)
+        mask = np.asarray(Image.open(folder / row["mask"])) > 0 if row["mask"] else np.zeros(1)
+        if row["shows_disease"] == "yes":
+            found[row["source"]].append(not passes(prepared))
+        if has_lung_mask and not mask.any():
+            found["passed beyond the lungs"].append(passes(prepared))
+        elif has_lung_mask and mask.mean() > 0.01:
+            found["lung cut off"].append(mask[prepared.crop.region].sum() < 0.97 * mask.sum())
+    for name, misses in found.items():
+        print(f"{name}: {sum(misses)} of {len(misses)}")
+        # One in a hundred of CC-CCII's slices that are marked as diseased shows no lung at all.
+        assert np.mean(misses) <= (0.02 if name == "cc-ccii" else 0.01)
+    assert len(found) == 6

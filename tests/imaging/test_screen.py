@@ -1,5 +1,5 @@
 import json
-from contextlib import suppress
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,11 +9,10 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 from pydicom.data import get_testdata_file
 
-from covidnets.errors import SkippedError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.screen import Measures, ScreenLimits, fit_limits, screen
+from covidnets.imaging.screen import NO_LUNG, Measures, ScreenLimits, fit_limits, passes, refusal
 from covidnets.scans.reading import Slice, read_slice
 from covidnets.scans.slices import lung_window
 from tests.samples import chest, ct_dataset, dicom_bytes, picture_bytes
@@ -28,17 +27,12 @@ def measures_of(levels):
     return prepare(Slice(np.clip(levels, 0, 255).astype(np.uint8)), CanvasSize()).measures
 
 
-def screen_file(data):
-    screen(prepare(read_slice(data), CanvasSize()).measures, ScreenLimits())
+def refusal_of(data):
+    return refusal(prepare(read_slice(data), CanvasSize()).measures, ScreenLimits())
 
 
 def refused(measures, limits):
-    count = len(measures)
-    for each in measures:
-        with suppress(SkippedError):
-            screen(each, limits)
-            count -= 1
-    return count
+    return sum(not passes(each, limits) for each in measures)
 
 
 def blur(levels, sigma):
@@ -124,16 +118,14 @@ def test_other_scanners_and_viewers_pass(name):
 
 @pytest.mark.parametrize("level", [0, 117, 255])
 def test_blank_images(level):
-    with pytest.raises(SkippedError, match="blank"):
-        screen_file(picture_bytes(np.full((300, 400), level, np.uint8)))
+    assert "blank" in refusal_of(picture_bytes(np.full((300, 400), level, np.uint8)))
 
 
 def test_colour_pictures_but_not_coloured_annotations():
     annotated = np.dstack([GREY] * 3)
     annotated[20:40, 20:200] = 255, 255, 0
-    screen_file(picture_bytes(annotated))
-    with pytest.raises(SkippedError, match="colour"):
-        screen_file(picture_bytes(cv2.applyColorMap(GREY, cv2.COLORMAP_VIRIDIS)))
+    assert refusal_of(picture_bytes(annotated)) is None
+    assert "colour" in refusal_of(picture_bytes(cv2.applyColorMap(GREY, cv2.COLORMAP_VIRIDIS)))
 
 
 @pytest.mark.parametrize("name", OTHER_PICTURES)
@@ -144,16 +136,14 @@ def test_other_pictures(name):
 @pytest.mark.parametrize("name", BODY_PARTS)
 def test_other_body_parts_in_any_window(name):
     hounsfield = BODY_PARTS[name].clip(-1024)
-    with pytest.raises(SkippedError):
-        screen_file(dicom_bytes(ct_dataset(hounsfield)))
+    assert refusal_of(dicom_bytes(ct_dataset(hounsfield)))
     pictures = [window(hounsfield, *each) for each in [(40, 400), (40, 80), (400, 1800)]]
     assert refused([measures_of(each) for each in pictures], ScreenLimits()) == 3
 
 
 @pytest.mark.parametrize("name", ["693_J2KI.dcm", "J2K_pixelrep_mismatch.dcm", "CT_small.dcm"])
 def test_real_heads_and_a_spine(name):
-    with pytest.raises(SkippedError, match=r"chest|lung"):
-        screen_file(Path(get_testdata_file(name)).read_bytes())
+    assert re.search(r"chest|lung", refusal_of(Path(get_testdata_file(name)).read_bytes()))
 
 
 def test_a_real_photograph_in_grey():
@@ -169,7 +159,7 @@ def test_ordinary_slices_keep_the_default_limits(count):
 
 
 def test_a_few_bad_validation_slices_do_not_open_the_screen():
-    assert fit_limits([Measures()] * 3 + [measures_of(GREY)] * 297) == ScreenLimits()
+    assert fit_limits([NO_LUNG] * 3 + [measures_of(GREY)] * 297) == ScreenLimits()
 
 
 @pytest.mark.parametrize("count", [3, 99, 500])
@@ -182,7 +172,7 @@ def test_limits_widen_for_a_different_data_set(count):
     assert refused(measures, ScreenLimits()) > count / 2
     limits = ScreenLimits(**json.loads(json.dumps(asdict(fit_limits(measures)))))
     assert refused(measures, limits) <= count / 100
-    assert refused([Measures()], limits) == 1
+    assert refused([NO_LUNG], limits) == 1
 
 
 def test_only_the_limit_that_is_in_the_way_widens():
