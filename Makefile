@@ -8,6 +8,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels
 EXTRAS_run := triton,listen
 EXTRAS_all := all
 EXTRAS_dev := dev
+EXTRAS_gpu := dev,tensorrt
 # Only the GPU engines and one's own checkpoints need torch.
 GPU = $(shell command -v nvidia-smi)
 OWN_CHECKPOINTS := $(if $(filter export,$(MAKECMDGOALS)),$(shell for word in $(ARGS); do \
@@ -17,7 +18,7 @@ override INPUT := $(value INPUT)
 override DATA := $(value DATA)
 export INPUT DATA
 
-.PHONY: setup run export serve train test lint references bench test-gpu bench-gpu
+.PHONY: setup run export serve train test lint references bench bench-race test-gpu bench-gpu gpu-run
 
 setup: .venv/.dev
 
@@ -56,6 +57,9 @@ bench: setup
 		--benchmark-json build/benchmarks.json --benchmark-quiet $(ARGS); \
 		status=$$?; $(BIN)/python -m benchmarks.report build/benchmarks.json && exit $$status
 
+bench-race: setup
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
 # With PYTEST=command, these use that command's environment and install nothing.
 test-gpu: $(if $(PYTEST),,setup)
 	$(or $(PYTEST),$(BIN)/pytest) tests/gpu -m gpu $(ARGS)
@@ -63,13 +67,17 @@ test-gpu: $(if $(PYTEST),,setup)
 bench-gpu: $(if $(PYTEST),,setup)
 	$(or $(PYTEST),$(BIN)/pytest) benchmarks/gpu $(ARGS)
 
+# Tests, tunes and benchmarks. With PYTHON_GPU=command, it uses that Python and installs nothing.
+gpu-run: $(if $(PYTHON_GPU),,.venv/.gpu)
+	$(or $(PYTHON_GPU),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
 $(BIN)/pip:
 	@$(or $(PYTHON),$(error covidnets needs Python 3.11 or 3.12; name one with PYTHON=path)) -m venv .venv
 
 # Unlike -c, the variables also reach the builds of packages that have no wheel.
-.venv/.run .venv/.all .venv/.dev: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
+.venv/.run .venv/.all .venv/.dev .venv/.gpu: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing covidnets[$(EXTRAS_$*)] into .venv. The first time takes a few minutes." >&2
 	@PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
 		$(BIN)/pip install --quiet -e '.[$(EXTRAS_$*)]' >&2
 	@$(if $(and $(GPU),$(filter run,$*)),echo "To use this machine's GPU: make export" >&2)
-	@touch .venv/.run $(if $(filter dev,$*),.venv/.all) $@
+	@touch .venv/.run $(if $(filter dev gpu,$*),.venv/.all .venv/.dev) $@

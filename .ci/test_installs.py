@@ -20,9 +20,10 @@ PREDICT = "covidnets", "predict", "scan", "--format=json"
 
 
 def call(*command, cwd, check=True):
-    """As a new user: with no repository of ours, and a cache folder of their own."""
+    """As a new user: outside our own `make`, with no repository of ours, and a new cache folder."""
     environment = os.environ | {"XDG_CACHE_HOME": str(cwd / "cache")}
-    environment.pop("COVIDNETS_REPOSITORY", None)
+    for name in ("ARGS", "COVIDNETS_REPOSITORY", "MAKEFLAGS", "MAKELEVEL"):
+        environment.pop(name, None)
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert not (check and result.returncode), result.stderr
     return result

@@ -26,7 +26,19 @@ def commands_of(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "target", ["run", "export", "serve", "train", "test", "lint", "bench", "test-gpu", "bench-gpu"]
+    "target",
+    [
+        "run",
+        "export",
+        "serve",
+        "train",
+        "test",
+        "lint",
+        "bench",
+        "test-gpu",
+        "bench-gpu",
+        "gpu-run",
+    ],
 )
 def test_every_make_target_sets_up_first_and_keeps_paths_out_of_the_shell(target):
     lines = commands_of(target, "INPUT=a'$(b)", "DATA=a'$(b)")

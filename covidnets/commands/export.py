@@ -33,8 +33,13 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument(
         "--engine",
-        choices=ENGINES,
+        choices=[name for name, kind in ENGINES.items() if kind.automatic],
         help="default: the first of these that works on this machine",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("default", "int8"),
+        help="int8 makes the CPU engine faster and less exact",
     )
     add_repository(parser)
     parser = command(commands, rollback)
@@ -48,13 +53,18 @@ def export(options: Namespace) -> None:
     """build, check and publish a model version; a running server switches to it"""
     if options.model and options.checkpoints:
         raise UsageError("give either checkpoints or --model")
+    engine = options.engine
+    if options.precision == "int8":
+        if engine and ENGINES[engine].gpu:
+            raise UsageError(f"--precision int8 is for the CPU engine, not for {engine}")
+        engine = "fused-cpu-int8"
     require("export")
     from covidnets.export import publish
     from covidnets.repository import Repository
 
     paths = options.checkpoints or MODELS[options.model or "ensemble"]
     repository = Repository(options.repository)
-    version = publish.export(repository, paths, options.engine, options.calibration)
+    version = publish.export(repository, paths, engine, options.calibration)
     print(f"{version.summary} is in {version.path}")
 
 

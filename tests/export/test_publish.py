@@ -101,6 +101,18 @@ def test_a_version_from_another_release_is_rebuilt_from_its_own_weights(reposito
         Repository(repository).roll_back()
 
 
+def test_8_bit_precision_has_its_own_id_and_outlasts_an_upgrade(repository):
+    assert run(*command(repository), "--precision=int8").returncode == 0
+    manifest = repository / "current/release.json"
+    manifest.write_text(manifest.read_text().replace(software_digest(), "earlier"))
+    version_to_serve(Repository(repository))
+    default, exported, rebuilt = (each.model for each in Repository(repository).versions())
+    assert exported.engine == rebuilt.engine == "fused-cpu-int8"
+    assert default.id != exported.id == rebuilt.id
+    refused = run("export", "--precision=int8", "--engine=tensorrt", "--repository", repository)
+    assert (refused.returncode, "is for the CPU engine" in refused.stderr) == (2, True)
+
+
 def test_a_version_or_a_copy_without_links_is_not_taken_for_an_empty_repository(repository):
     for root in (repository / "current", shutil.copytree(repository, repository.with_name("copy"))):
         with pytest.raises(UsageError):
