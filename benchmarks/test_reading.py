@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import zipfile
+import zlib
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,13 +20,16 @@ from benchmarks.plain_reading import SIZE, with_pydicom_and_scipy
 from covidnets.imaging.prepare import prepare
 from covidnets.scans.reading import read_slice
 from covidnets.scans.slices import lung_window
+from covidnets.scans.sources import sources_in
 from tests import samples as scans
 
 STORAGE = {"uncompressed": "explicit", "jpeg-lossless": "jpeg-lossless"}
 
 
 def with_covidnets(data):
-    return prepare(read_slice(data), SIZE).canvas
+    """The client's work and the server's together."""
+    (source,) = sources_in("slice", data)
+    return prepare(read_slice(source.read()), SIZE).canvas
 
 
 PIPELINES = {"covidnets": with_covidnets, "pydicom+scipy": with_pydicom_and_scipy}
@@ -115,6 +119,14 @@ def write_nifti(path, count, axes="LPS"):
         file.writelines(voxels[..., plane].tobytes("F") for plane in range(shape[2]))
 
 
+def write_metaimage(path, count):
+    packer = zlib.compressobj(0)
+    with path.open("wb") as file:
+        file.write(scans.metaimage_bytes(b"", (count, 512, 512), CompressedData=True))
+        file.writelines(map(packer.compress, repeated([scans.chest().tobytes()], count)))
+        file.write(packer.flush())
+
+
 def write_tiff(path, count):
     pages = np.broadcast_to(lung_window(scans.chest()), (count, 512, 512))
     path.write_bytes(
@@ -130,12 +142,13 @@ CONTAINERS = {
     "enhanced-in-zip": write_zipped_enhanced,
     "nifti": write_nifti,
     "nifti-sagittal": lambda path, count: write_nifti(path, count, "PSL"),
+    "metaimage": write_metaimage,
     "tiff": write_tiff,
 }
 
 SPLIT = """
 import json, pathlib, re, sys, time
-import nibabel, pydicom  # Their import time would flatter the smaller study.
+import nibabel, pydicom, tifffile  # Their import time would flatter the smaller study.
 from covidnets.scans.sources import find_sources
 from covidnets.scans.reading import read_slice
 

@@ -8,15 +8,23 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from typing import IO, Any
 
 import msgspec
+from isal import isal_zlib
 
 from covidnets.errors import BadInputError, RefusedError
 
 _PARSERS = ("PIL", "imagecodecs", "nibabel", "nrrd", "pydicom", "tifffile", "zipfile")
 # Readers written in C leave no frame in a traceback, but have exceptions of their own.
-_DATA_ERRORS = (OSError, EOFError, zlib.error, struct.error, msgspec.DecodeError)
+_DATA_ERRORS: Any = (
+    OSError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    struct.error,
+    msgspec.DecodeError,
+)
 
 
 class _Silence:

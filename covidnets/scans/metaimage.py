@@ -78,4 +78,4 @@ def split_metaimage(file: File, files: OpenFiles) -> list[Part]:
         data, offset = data.unpacked(ZLIB_OR_GZIP, offset), 0
     elif skip == -1:
         offset = data.size - grid.bytes
-    return split_stored(data, offset, grid, scale, files)
+    return split_stored(data, offset, grid, scale)

@@ -41,4 +41,4 @@ def split_nifti(file: File, files: OpenFiles) -> list[Part]:
         stem = re.sub(r"(?i)\.hdr(\.gz)?$", "", PurePath(file.path).name)
         file = data_file(file, *(stem + end for end in (".img", ".img.gz", ".IMG", ".IMG.GZ")))
         file = file.unpacked() if file.path.lower().endswith(".gz") else file
-    return split_stored(file, offset, grid, Scale(slope or 1.0, intercept or 0.0), files)
+    return split_stored(file, offset, grid, Scale(slope or 1.0, intercept or 0.0))

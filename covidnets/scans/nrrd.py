@@ -58,4 +58,4 @@ def split_nrrd(file: File, files: OpenFiles) -> list[Part]:
         offset = data.size - grid.bytes if skip == -1 else start + skip
     else:
         data, offset = data.unpacked(_CODECS[encoding], start), max(skip, 0)
-    return split_stored(data, offset, grid, Scale(), files)
+    return split_stored(data, offset, grid, Scale())

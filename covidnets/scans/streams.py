@@ -1,6 +1,5 @@
 """Reaching files inside other files, again and again, with little held open."""
 
-import gzip
 import io
 import os
 import weakref
@@ -13,6 +12,8 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
+from isal import igzip, isal_zlib  # They unpack in half of zlib's time.
+
 from covidnets.errors import BadInputError, RefusedError
 from covidnets.scans import limits
 from covidnets.scans.guard import as_refusal, guarded
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 _SPOOL_IN_MEMORY = 16 * limits.MIB
 _CHUNK_BYTES = 1 << 16
-ZLIB_OR_GZIP = partial(zlib.decompressobj, zlib.MAX_WBITS | 32)
+ZLIB_OR_GZIP = partial(isal_zlib.decompressobj, zlib.MAX_WBITS | 32)
 CHANGED = "it has changed since it was listed: run again"
 
 
@@ -146,7 +147,7 @@ def _close_from(slots: list[tuple[File, Any, ExitStack]], depth: int) -> None:
 def _unpacking(stream: IO[bytes], new_codec: Callable[[], Any] | None) -> IO[bytes]:
     if new_codec:
         return io.BufferedReader(_Decompressed(stream, new_codec))
-    return cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
+    return cast(IO[bytes], igzip.GzipFile(fileobj=stream, mode="rb"))  # type: ignore[no-untyped-call]
 
 
 class _Decompressed(io.RawIOBase):

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any
@@ -21,6 +21,8 @@ from covidnets.scans.header import Header
 from covidnets.scans.slices import Plane, Values, centre_height
 from covidnets.scans.streams import CHANGED, File, OpenFiles, Part, read_exactly, spool
 from covidnets.scans.values import Levels, Scale, as_grey, find_scale, window_white
+
+SliceReader = Callable[[int], Values]
 
 NO_ORIENTATION = "the volume is ambiguous: it does not state its orientation"
 NOT_A_VOLUME = (
@@ -105,30 +107,22 @@ def split_array(volume: Volume) -> list[Part]:
     slices = np.moveaxis(values, 2 - grid.axis, 0)
     checksums = [zlib.crc32(each.tobytes()) for each in slices]
 
-    def read(index: int, _: OpenFiles) -> Values:
+    def read(index: int) -> Values:
         copy: Values = slices[index].copy()
         if zlib.crc32(copy.tobytes()) != checksums[index]:
             raise BadInputError(CHANGED)
         return copy
 
-    return _parts(grid, Scale(), _sample(grid, slices.__getitem__), read)
+    return _parts(File.of("", b""), grid, Scale(), lambda _: nullcontext(read))
 
 
-def split_stored(data: File, offset: int, grid: Grid, scale: Scale, files: OpenFiles) -> list[Part]:
-    """The slices of voxels that lie in `data` from `offset` on."""
+def split_stored(data: File, offset: int, grid: Grid, scale: Scale) -> list[Part]:
+    """The slices of voxels that lie in `data` from `offset` on. Listing them reads none."""
     data.check_count(grid.count)
-    if offset < 0:
-        raise BadInputError("the file is truncated")
     (limits.check_slice_bytes if data.single else limits.check_volume_bytes)(offset + grid.bytes)
-    open_slices = partial(_open_slices, offset, grid)
-    with open_slices(data, files) as read_slice:
-        sample = _sample(grid, read_slice)
-        read_slice(grid.count - 1)  # No slice may be classified before the end has been seen.
-
-    def read(index: int, files: OpenFiles) -> Values:
-        return files.keep(data, open_slices)(index)
-
-    return [part._replace(data_file=data) for part in _parts(grid, scale, sample, read)]
+    if offset < 0 or (not data.packed and offset + grid.bytes > data.size):
+        raise BadInputError("the file is truncated")
+    return _parts(data, grid, scale, partial(_open_slices, data, offset, grid))
 
 
 def data_file(header: File, name: str, *others: str) -> File:
@@ -143,82 +137,79 @@ def data_file(header: File, name: str, *others: str) -> File:
     )
 
 
-def _sample(grid: Grid, read: Callable[[int], Values]) -> list[Values]:
-    """Coarse copies of evenly spaced slices."""
-    count = min(_SAMPLED_SLICES, grid.count)
-    step = max(1, max(grid.rows, grid.columns) // _SAMPLED_SIDE)
-    indices = (int((each + 0.5) * grid.count / count) for each in range(count))
-    return [read(index)[::step, ::step].copy() for index in indices]
-
-
 def _parts(
-    grid: Grid, claimed: Scale, sample: list[Values], read: Callable[[int, OpenFiles], Values]
+    data: File,
+    grid: Grid,
+    claimed: Scale,
+    open_slices: Callable[[OpenFiles], AbstractContextManager[SliceReader]],
 ) -> list[Part]:
-    """Volumes name no modality and no unit, so a sample must show what their values are."""
-    scale = find_scale(sample, claimed)
-    coarse = claimed.sample(sample)
-    if scale and not (scale.sample(sample) < -500).any():
-        scale = None  # A window for soft tissue has cut off the lungs.
-    white = (
-        None
-        if scale
-        else window_white([each * claimed.slope + claimed.intercept for each in sample])
-    )
-    if not scale and len(np.unique(coarse)) <= _MAX_LABELS:
-        raise SkippedError("a mask or blank volume, neither Hounsfield units nor a lung window")
-    if not scale and not white:
-        raise Levels.of(coarse).refusal("Hounsfield units or a lung window")
-
-    def grey(values: Values) -> Values:
-        if scale:
-            return scale.window(values)
-        return as_grey(values * claimed.slope + claimed.intercept, white or 1)
-
-    require_upright([grid.plane.upright(grey(each)) for each in sample], grid.is_placeholder)
+    @contextmanager
+    def open_greys(_: File, files: OpenFiles) -> Iterator[SliceReader]:
+        with open_slices(files) as read:
+            count = min(_SAMPLED_SLICES, grid.count)
+            step = max(1, max(grid.rows, grid.columns) // _SAMPLED_SIDE)
+            indices = (int((each + 0.5) * grid.count / count) for each in range(count))
+            sample = [read(index)[::step, ::step].copy() for index in indices]
+            window = _find_window(sample, claimed)
+            greys = [grid.plane.upright(window(each)) for each in sample]
+            require_upright(greys, grid.is_placeholder)
+            yield lambda index: window(read(index))
 
     def encode(index: int, files: OpenFiles) -> bytes:
-        return Frame.of(grey(read(index, files)), grid.plane_of(index)).encode()
+        return Frame.of(files.keep(data, open_greys)(index), grid.plane_of(index)).encode()
 
     planes = map(grid.plane_of, range(grid.count))
-    return [
-        Part(partial(encode, index), Header(thickness=plane.thickness, position=plane.position))
-        for index, plane in enumerate(planes)
-    ]
+    headers = (Header(thickness=plane.thickness, position=plane.position) for plane in planes)
+    return [Part(partial(encode, index), header, data) for index, header in enumerate(headers)]
+
+
+def _find_window(sample: list[Values], claimed: Scale) -> Callable[[Values], Values]:
+    """Volumes name no modality and no unit, so a sample must show what their values are."""
+    scale = find_scale(sample, claimed)
+    # A window for soft tissue keeps Hounsfield units, but has cut off the lungs.
+    if scale and (scale.sample(sample) < -500).any():
+        return scale.window
+    coarse = claimed.sample(sample)
+    if len(np.unique(coarse)) <= _MAX_LABELS:
+        raise SkippedError("a mask or blank volume, neither Hounsfield units nor a lung window")
+    if white := window_white([each * claimed.slope + claimed.intercept for each in sample]):
+        return lambda values: as_grey(values * claimed.slope + claimed.intercept, white)
+    raise Levels.of(coarse).refusal("Hounsfield units or a lung window")
 
 
 @contextmanager
-def _open_slices(
-    offset: int, grid: Grid, file: File, files: OpenFiles
-) -> Iterator[Callable[[int], Values]]:
+def _open_slices(data: File, offset: int, grid: Grid, files: OpenFiles) -> Iterator[SliceReader]:
     with ExitStack() as stack:
-        packed = stream = stack.enter_context(file.open(files))
+        stream = stack.enter_context(data.open(files))
         block_rows, row_bytes = grid.rows, grid.columns * grid.dtype.itemsize
         if grid.axis != 2:
             # Each slice is strewn over the whole file. One pass regroups it into blocks, each of
             # which holds a few rows of every slice, slice after slice.
             limits.check_slice_bytes(row_bytes * grid.count)
             block_rows = max(1, _BLOCK_BYTES // (row_bytes * grid.count))
-            stream = stack.enter_context(spool(_regroup(stream, offset, grid, block_rows)))
-            offset = 0
+        if grid.axis != 2 or data.packed:
+            blocks = _blocks(stream, offset, grid, block_rows if grid.axis != 2 else 1)
+            stream, offset = stack.enter_context(spool(blocks)), 0
 
         def read(index: int) -> Values:
-            blocks = []
+            parts = []
             for top in range(0, grid.rows, block_rows):
                 size = min(block_rows, grid.rows - top) * row_bytes
                 start = offset + top * row_bytes * grid.count
-                blocks.append(read_exactly(stream, start + index * size, size))
-            if index == grid.count - 1 and file.packed:
-                packed.read(limits.MIB)  # Compressed data shows its damage only in its checksum.
-            values = np.frombuffer(b"".join(blocks), grid.dtype).reshape(grid.rows, grid.columns)
+                parts.append(read_exactly(stream, start + index * size, size))
+            values = np.frombuffer(b"".join(parts), grid.dtype).reshape(grid.rows, grid.columns)
             return values.astype(grid.dtype.newbyteorder("="), copy=False)
 
         yield read
 
 
-def _regroup(stream: IO[bytes], offset: int, grid: Grid, block_rows: int) -> Iterator[bytes]:
-    plane_bytes = grid.shape[0] * grid.shape[1] * grid.dtype.itemsize
-    for top in range(0, grid.rows, block_rows):
-        rows = min(block_rows, grid.rows - top)
-        data = read_exactly(stream, offset + top * plane_bytes, rows * plane_bytes)
-        block = np.frombuffer(data, grid.dtype).reshape(rows, grid.shape[1], grid.shape[0])
-        yield np.moveaxis(block, 2 - grid.axis, 0).tobytes()
+def _blocks(stream: IO[bytes], offset: int, grid: Grid, planes: int) -> Iterator[bytes]:
+    """A few planes of the file at a time, with the axis from feet to head as their slowest."""
+    fast, middle, slow = grid.shape
+    plane_bytes = grid.bytes // slow
+    for first in range(0, slow, planes):
+        size = min(planes, slow - first) * plane_bytes
+        block = np.frombuffer(read_exactly(stream, offset + first * plane_bytes, size), grid.dtype)
+        yield np.moveaxis(block.reshape(-1, middle, fast), 2 - grid.axis, 0).tobytes()
+    # Compressed data shows its damage only here, in the checksum, before any slice is classified.
+    stream.read(limits.MIB)

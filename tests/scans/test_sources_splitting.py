@@ -89,9 +89,11 @@ def test_nifti_text_fields_stay_behind():
 def test_a_volume_with_a_wrong_checksum_gives_no_slice():
     data = bytearray(gzip.compress(scans.nifti_image(SLICES).to_bytes(), 0))
     data[5000] ^= 1
-    (source,) = sources_in("x.nii.gz", bytes(data))
-    with pytest.raises(BadInputError, match="damaged"):
-        source.read()
+    sources = list(sources_in("x.nii.gz", bytes(data)))
+    assert len(sources) == 3
+    for source in sources:
+        with pytest.raises(BadInputError, match="damaged"):
+            source.read()
 
 
 @pytest.mark.parametrize(

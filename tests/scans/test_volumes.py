@@ -1,8 +1,10 @@
 """Volumes in every format, and whatever else callers hold in memory."""
 
+import csv
 import gzip
 import io
 import zlib
+from collections import Counter, defaultdict
 
 import nibabel
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from pydicom import uid
 
 from covidnets.errors import BadInputError, SkippedError, UsageError
+from covidnets.scans.anatomy import require_upright
 from covidnets.scans.reading import read_slice
 from covidnets.scans.slices import lung_window
 from covidnets.scans.sources import find_sources, sources_in, sources_of
@@ -117,6 +120,14 @@ def test_a_header_cannot_reach_outside_its_folder(tmp_path, kind, name):
         read_slice(header)
 
 
+@pytest.mark.parametrize("name", ["nrrd gzip ras", "nrrd bzip2", "mha zlib"])
+def test_damaged_compressed_voxels(name):
+    ((name, data),) = FILES[name]().items()
+    for damaged in (data[:-9000] + b"\xff" * 3000 + data[-6000:], data[:-2]):
+        with pytest.raises(BadInputError, match="damaged"):
+            next(sources_in(name, damaged)).read()
+
+
 def test_an_analyze_pair_states_no_orientation(tmp_path):
     write(tmp_path, pair(nibabel.AnalyzeImage))
     (source,) = find_sources([tmp_path])
@@ -150,14 +161,15 @@ def test_values_with_one_reading(values):
     ],
 )
 def test_values_without_a_reading_are_named(values):
-    (source,) = nifti(values)
+    source, *_ = nifti(values)
     with pytest.raises(BadInputError, match=r"air seems to lie at .*\d and soft tissue at .*\d"):
         source.read()
 
 
-def test_a_mask_is_skipped_once():
-    (source,) = nifti((HU < -500).astype(np.uint8) * 255)
-    assert isinstance(source.refusal, SkippedError)
+def test_a_mask_is_skipped():
+    for source in nifti((HU < -500).astype(np.uint8) * 255):
+        with pytest.raises(SkippedError, match="mask"):
+            source.read()
 
 
 @pytest.mark.parametrize(
@@ -171,7 +183,7 @@ def test_a_mask_is_skipped_once():
     ],
 )
 def test_an_orientation_that_the_anatomy_contradicts(values, affine):
-    (source,) = nifti(values, affine)
+    source, *_ = nifti(values, affine)
     with pytest.raises(BadInputError, match="orientation does not fit"):
         source.read()
 
@@ -182,10 +194,29 @@ def test_an_identity_matrix_that_the_anatomy_bears_out_says_nothing_of_sizes_or_
     assert (found.spacing, found.thickness, found.sided) == (None, None, False)
 
 
+def test_real_scans_pass_only_upright(real_data):
+    scans_by_person = defaultdict(list)
+    with (real_data / "outside/slices.csv").open(encoding="utf-8") as table:
+        for row in csv.DictReader(table):
+            if row["split"] == "train" and row["position_mm"]:
+                scans_by_person[row["person"]].append(real_data / "outside" / row["path"])
+    refused = Counter()
+    for paths in scans_by_person.values():
+        greys = np.array([read_slice(path.read_bytes()).grey[::3, ::3] for path in paths[1::3]])
+        for turns in range(3):
+            try:
+                require_upright(np.rot90(greys, turns, axes=(1, 2)), is_placeholder=False)
+            except BadInputError:
+                refused[90 * turns] += 1
+    print(f"refused, of {len(scans_by_person)} scans, by degrees turned: {dict(refused)}")
+    assert refused[0] == 0
+    assert min(refused[90], refused[180]) >= 0.9 * len(scans_by_person) > 0
+
+
 def test_a_lung_without_air_does_not_make_a_volume_sideways():
     values = HU.copy()
     values[:, 8:-8, 18:64] = values[:, 8:-8, 18:64].clip(30)
-    assert [source.refusal for source in nifti(values)] == [None] * 3
+    assert (read_slice(nifti(values)[1].read()).grey == lung_window(values[1])).all()
 
 
 @pytest.mark.parametrize(
