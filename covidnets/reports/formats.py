@@ -125,7 +125,7 @@ def _exam_note(exam: Row) -> str:
         exam["patient_id"] and f"patient {exam['patient_id']}",
         exam["series"] and _seen(exam, exam["slices"]),
         exam["reason"],
-        exam["series"] not in (None, exam["path"]) and f"series {exam['series']}",
+        f"series {exam['series']}" * (exam["series"] not in (None, exam["path"])),
     ]
     return "; ".join(filter(None, notes))
 
