@@ -18,7 +18,7 @@ override INPUT := $(value INPUT)
 override DATA := $(value DATA)
 export INPUT DATA
 
-.PHONY: setup run export serve train test lint references bench bench-race test-gpu bench-gpu gpu-run
+.PHONY: setup run export serve train test lint references bench test-gpu bench-gpu gpu-run
 
 setup: .venv/.dev
 
@@ -56,9 +56,6 @@ bench: setup
 	COVIDNETS_BENCH_URL='$(URL)' $(BIN)/pytest $(if $(URL),benchmarks/test_latency.py,benchmarks --ignore benchmarks/gpu) \
 		--benchmark-json build/benchmarks.json --benchmark-quiet $(ARGS); \
 		status=$$?; $(BIN)/python -m benchmarks.report build/benchmarks.json && exit $$status
-
-bench-race: setup
-	$(BIN)/python -m benchmarks.race $(ARGS)
 
 # With PYTEST=command, these use that command's environment and install nothing.
 test-gpu: $(if $(PYTEST),,setup)

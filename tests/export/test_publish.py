@@ -13,6 +13,7 @@ from covidnets.export import configs, engines
 from covidnets.protocol import MAX_BATCH
 from covidnets.repository import Repository, Version
 from covidnets.software import software_digest
+from covidnets.weights import SHIPPED
 from tests.models import CANVAS, export, write_checkpoints
 from tests.servers import COVIDNETS, run, wait_until
 
@@ -101,7 +102,10 @@ def test_a_version_from_another_release_is_rebuilt_from_its_own_weights(reposito
         Repository(repository).roll_back()
 
 
-def test_8_bit_precision_has_its_own_id_and_outlasts_an_upgrade(repository):
+def test_8_bit_precision_has_its_own_id_and_outlasts_an_upgrade(tmp_path):
+    """With trained weights, since random ones are too sensitive for 8 bits."""
+    repository = tmp_path
+    export(repository, SHIPPED[1:])
     assert run(*command(repository), "--precision=int8").returncode == 0
     manifest = repository / "current/release.json"
     manifest.write_text(manifest.read_text().replace(software_digest(), "earlier"))
