@@ -13,6 +13,7 @@ MAX_STUDY_SLICES = 50_000
 # A request parameter: answer a lone refused file with a row, as in a batch, not with an error.
 REFUSAL_AS_ROW = "refusal_as_row"
 UNKNOWN_MODEL = "this server does not hold the model that made the records"
+HEALTHY = "healthy"
 UNCERTAIN = "uncertain"
 # Fills a refused row's numbers. Zero would read as a probability, and NaN is not JSON.
 NO_VALUE = -1.0

@@ -74,14 +74,15 @@ def _along_the_body(seen: list[SliceRecord], unseen: list[SliceRecord]) -> dict[
     base, apex = np.flatnonzero(own)[[0, -1]]
     length = levels[apex] - levels[base]
     refused = np.setdiff1d(column(unseen, "position"), levels)
+    screened = [record for record in unseen if record.balance is not None]
 
     def stops_short(end: int, direction: int) -> bool:
-        beyond = direction * (column(unseen, "position") - levels[end])
+        beyond = direction * (column(screened, "position") - levels[end])
         following = np.flatnonzero((beyond > 0) & (beyond <= longest))
         # Lung goes from its fullest to nothing in about 50 mm. Unless the next slice shows that it
         # did, only half of that is taken on trust.
         allowed = _SLIVER + min(float(np.median(steps)), longest) / (50 if len(following) else 100)
-        if len(following) and (after := unseen[following[beyond[following].argmin()]]).balance:
+        if len(following) and (after := screened[following[beyond[following].argmin()]]).balance:
             # The screen may skip the crescents of lung round the diaphragm.
             allowed += min(after.lung / peak, _SLIVER)
         return bool(lung[end] > min(allowed, _STEEPEST_END) and length < _LONGEST_LUNG_MM)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from covidnets.protocol import SliceRecord
+from covidnets.protocol import HEALTHY, SliceRecord
 from covidnets.verdict.coverage import Values, are_placed, column, steps_between
 
-HEALTHY = "healthy"
 # Disease may show in only this share of the lung, so that share decides whether there is any.
 DECIDING_SHARE = 0.2
 # The thickest slices in use. Thinner ones are averaged over it, so their noise adds no evidence.

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from covidnets.errors import DataError
 from covidnets.probability import log_of, softmax
-from covidnets.protocol import UNCERTAIN, ModelInfo, SliceRecord
+from covidnets.protocol import HEALTHY, UNCERTAIN, ModelInfo, SliceRecord
 from covidnets.verdict.coverage import Values, are_placed
-from covidnets.verdict.evidence import HEALTHY, Evidence, Slices, weigh
+from covidnets.verdict.evidence import Evidence, Slices, weigh
 from covidnets.verdict.rule import StudyRule, decide
 
 MIN_PEOPLE_PER_CLASS = 5

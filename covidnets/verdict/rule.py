@@ -7,9 +7,9 @@ import numpy as np
 
 from covidnets.errors import BadInputError
 from covidnets.probability import log_of, softmax
-from covidnets.protocol import UNCERTAIN, ModelInfo, SliceRecord, Verdict
+from covidnets.protocol import HEALTHY, UNCERTAIN, ModelInfo, SliceRecord, Verdict
 from covidnets.verdict.coverage import Values, are_placed, column, missing_lung
-from covidnets.verdict.evidence import DECIDING_SHARE, HEALTHY, SLAB_MM, Evidence, Slices, weigh
+from covidnets.verdict.evidence import DECIDING_SHARE, SLAB_MM, Evidence, Slices, weigh
 
 _KEY_SLICES = 4
 

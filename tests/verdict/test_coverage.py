@@ -79,6 +79,12 @@ def test_skipped_crescents_may_end_the_lungs_but_not_replace_them():
     assert_incomplete(skipped_below(45), "the base")
 
 
+def test_an_unreadable_file_does_not_show_that_the_lungs_end():
+    last, *rest = scan(12, 20)
+    assert judge([skipped(last), *rest]).label == "healthy"
+    assert_incomplete([replace(ERROR, position=last.position), *rest], "the base")
+
+
 def test_slices_too_far_apart():
     assert_incomplete(scan(40))
 
