@@ -199,13 +199,13 @@ def test_direct_calls_to_the_inner_models_are_bounded_too(exported):
 
 
 def test_the_client_slows_down_under_overload(exported):
-    with Server(exported) as server, Client(server.url, concurrency=300) as client:
-        prediction = client.classify(sources(300))
+    with Server(exported) as server, Client(server.url, concurrency=512) as client:
+        prediction = client.classify(sources(512))
         refused = (
             server.grpc.get_inference_statistics("covidnets").model_stats[0].inference_stats.fail
         )
     assert refused.count > 0
-    assert_each_answered_once_and_rightly(prediction, 300)
+    assert_each_answered_once_and_rightly(prediction, 512)
 
 
 def test_sigterm_drains_requests_in_flight(shipped):
