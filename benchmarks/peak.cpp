@@ -1,5 +1,5 @@
-// Arithmetic on registers alone, which no kernel can outrun. Both return their multiply-adds.
-#include "simd.h"
+// Arithmetic on registers alone, which no kernel can outrun. It returns its multiply-adds.
+#include "sums.h"
 
 using namespace covidnets;
 
@@ -9,29 +9,17 @@ using namespace covidnets;
 #define KEEP(value) asm volatile("" : "+v"(value))
 #endif
 
-extern "C" double fp32(int rounds) {
-  Floats sums[12] = {}, x = splat(1.f);
-  for (int round = 0; round < rounds; ++round) {
-    UNROLLED for (Floats& sum : sums) {
-      KEEP(x);
-      sum += x * x;
-      KEEP(sum);
-    }
-  }
-  return 12. * kLanes * rounds;
-}
-
 extern "C" double int16(int rounds) {
-  Sums sums[8] = {};
+  PairSums sums[8] = {};
   Words x0 = {1}, x1 = {2}, w0 = {3}, w1 = {4};
   for (int round = 0; round < rounds; ++round) {
-    UNROLLED for (Sums& sum : sums) {
+    UNROLLED for (PairSums& sum : sums) {
       KEEP(x0);
       KEEP(x1);
       sum.add(x0, x1, w0, w1);
     }
   }
-  UNROLLED for (Sums& sum : sums) {
+  UNROLLED for (PairSums& sum : sums) {
     Words total = sum.total();
     KEEP(total);
   }

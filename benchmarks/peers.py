@@ -1,17 +1,15 @@
 """The runtimes that the fused CPU engine races, each ready to run one network in one setting."""
 
-import copy
 import sys
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
 import torch
-from torch.fx.experimental.optimization import fuse
 
 from covidnets.networks.architectures import normalise
 
@@ -20,6 +18,7 @@ sys.modules["openvino_telemetry"] = None
 import openvino  # noqa: E402
 
 onnxruntime.disable_telemetry_events()
+VERSIONS = ", ".join(f"{name} {version(name)}" for name in ("openvino", "nncf", "onnxruntime"))
 
 PLAIN_INPUT, PLAIN_OUTPUT = "RGB", "LOGITS"
 
@@ -70,6 +69,16 @@ def rgb(canvases):
     return normalise(torch.from_numpy(canvases)).contiguous().numpy()
 
 
+def quantise(plain, canvases, path):
+    """NNCF's default quantisation to INT8, calibrated on these canvases."""
+    import nncf  # slow, and only the race needs it
+
+    model = openvino.Core().read_model(plain)
+    data = nncf.Dataset(canvases, lambda canvas: rgb(canvas[None]))
+    quantised = nncf.quantize(model, data, subset_size=len(canvases))
+    openvino.save_model(quantised, path, compress_to_fp16=False)
+
+
 def openvino_precisions():
     """FP32, and the narrower floats that this processor computes in."""
     offered = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -108,18 +117,3 @@ def onnxruntime_runner(path, setting, prepare):
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return Runner(prepare, lambda inputs: session.run([PLAIN_OUTPUT], {name: inputs})[0])
-
-
-def pytorch_runner(network, setting):
-    """Eager and channels-last, with the batch norms that follow a convolution folded into it."""
-    model = fuse(copy.deepcopy(_Plain(network)).eval()).to(memory_format=torch.channels_last)
-
-    def prepare(canvases):
-        return torch.from_numpy(rgb(canvases)).contiguous(memory_format=torch.channels_last)
-
-    @torch.inference_mode()
-    def logits(inputs):
-        torch.set_num_threads(setting.threads)
-        return np.asarray(model(inputs))
-
-    return Runner(prepare, logits)

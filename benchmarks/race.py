@@ -5,14 +5,15 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import numpy as np
 import psutil
 
 from benchmarks.peers import Runner, Setting
-from covidnets.export.gate import LIMITS, differences
+from covidnets.engine_kinds import PARITY
+from covidnets.export.gate import differences
 
 ROUNDS = 9
 BATCH = 4
@@ -35,7 +36,7 @@ class Entrant:
         return self.setting.streams == self.setting.batch == 1
 
     def run(self, canvases, pool):
-        """The seconds for each slice, and each network's logits for the first batch."""
+        """The seconds for each slice."""
         streams, batch = self.setting.streams, self.setting.batch
         batches = np.resize(canvases, (streams, batch, *canvases.shape[1:]))
         jobs = [[(runner, runner.prepare(part)) for runner in self.runners] for part in batches]
@@ -46,25 +47,42 @@ class Entrant:
             return [runner.logits(inputs) for runner, inputs in job]
 
         start = time.perf_counter()
-        results = list((pool.map if len(jobs) > 1 else map)(work, jobs))
-        seconds = (time.perf_counter() - start) / (streams * batch)
-        return seconds, [logits for result in results for logits in result][: len(self.runners)]
+        list((pool.map if len(jobs) > 1 else map)(work, jobs))
+        return (time.perf_counter() - start) / (streams * batch)
+
+    def logits_of_all(self, canvases):
+        """Each network's, untimed."""
+        batch = self.setting.batch
+        batches = np.resize(canvases, (-(-len(canvases) // batch), batch, *canvases.shape[1:]))
+
+        def work(part):
+            return [runner.logits(runner.prepare(part)).copy() for runner in self.runners]
+
+        with ThreadPoolExecutor(self.setting.streams) as pool:
+            return np.concatenate(list(pool.map(work, batches)), 1)[:, : len(canvases)]
 
 
-def race(entrants, canvases, references, cores):
-    """Times the entrants that pass the parity gate, and returns them."""
+def take_turns(entrants, canvases, cores):
     with ThreadPoolExecutor(max(2, cores)) as pool:
-        # This also warms them up.
-        failed = [e for e in entrants if not _agrees(e.run(canvases, pool)[1], references)]
-        for entrant in failed:
-            warnings.warn(f"{entrant.side} fails the gate with {entrant.setting}", stacklevel=1)
-        entrants = [e for e in entrants if e not in failed]
+        for entrant in entrants:
+            entrant.run(canvases, pool)  # warms it up
         for index in range(ROUNDS):
             for entrant in entrants:
                 if entrant.setting.batch == 1 or index % _BATCH_EVERY == 1:
                     time.sleep(_PAUSE)
-                    entrant.seconds.append(entrant.run(np.roll(canvases, index, 0), pool)[0])
-    return entrants
+                    entrant.seconds.append(entrant.run(np.roll(canvases[:64], index, 0), pool))
+
+
+def race(entrants, canvases, references, cores):
+    """Times the entrants that pass the parity gate, and returns them."""
+    passed = []
+    for entrant in entrants:
+        if all(map(_agrees, entrant.logits_of_all(canvases), references)):
+            passed.append(entrant)
+        else:
+            warnings.warn(f"{entrant.side} fails the gate with {entrant.setting}", stacklevel=1)
+    take_turns(passed, canvases, cores)
+    return passed
 
 
 def fastest(entrants):
@@ -88,11 +106,7 @@ def confined_to(cores):
         confine(allowed)
 
 
-def _agrees(found, references):
+def _agrees(logits, reference):
     """The gate, as far as logits go: the unmodified graph has no other output."""
-    for logits, reference in zip(found, references, strict=True):
-        expected = type(reference)(*(values[: len(logits)] for values in reference))
-        errors = differences(expected._replace(logits=logits[: len(reference.logits)]), expected)
-        if not all(errors[name] <= limit for name, limit in LIMITS.items()):
-            return False
-    return True
+    errors = differences(replace(reference, logits=logits), reference)
+    return all(error <= getattr(PARITY, name) for name, error in errors.items())

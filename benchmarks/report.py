@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,19 +10,28 @@ from covidnets.text import markdown
 
 
 def engines(results):
-    lines = defaultdict(dict)
-    for each in results:
-        if "side" in each:
-            lines[each["row"], each["cores"], each["mode"]][each["side"]] = each
-    sides = list(dict.fromkeys(side for line in lines.values() for side in line))
-    yield ["ms per slice", "cores", "mode", *sides, "speed-up", "of int16 peak"]
-    for key, line in sorted(lines.items()):
-        ours = line.get("fused-cpu")
-        times = [f"{line[side]['ms_per_slice']:.1f}" if side in line else "" for side in sides]
-        gains = (
-            [f"{ours['speedup']:.2f}x", f"{ours['share_of_int16_peak']:.0%}"] if ours else ["", ""]
-        )
-        yield [*map(str, key), *times, *gains]
+    if not (rows := [each for each in results if "side" in each]):
+        return
+    cores, slices = rows[0]["cores"], rows[0]["slices"]
+    times = ["1 core, ms", f"{cores} cores, batch 1", f"{cores} cores, throughput"]
+    yield ["model", "runtime", *times, "largest error", f"labels changed of {slices}", "accuracy"]
+    for each in rows:
+        yield [
+            each["row"],
+            each["side"],
+            *(f"{each[key]:.1f}" for key in ("one_core_ms", "latency_ms", "throughput_ms")),
+            f"{each['largest_error']:.4f}",
+            str(each["labels_changed"]),
+            "phantoms" if each["accuracy"] is None else f"{each['accuracy']:.1%}",
+        ]
+
+
+def speed_ups(results):
+    ms = {(each["row"], each["side"]): each["one_core_ms"] for each in results if "side" in each}
+    ours = [key for key in ms if key[1].startswith("fused")]
+    yield ["speed-up on 1 core, over", *(", ".join(key) for key in ours)]
+    for peer in (key for key in ms if key not in ours):
+        yield [", ".join(peer), *(f"{ms[peer] / ms[key]:.2f}x" for key in ours)]
 
 
 def through_triton(results):
@@ -69,13 +77,11 @@ def draw(results, path):
             color="black",
             label=f"through Triton, {quantile}, concurrency 1 to 8",
         )
-    most = max((each.get("cores", 0) for each in results), default=0)
-    by_side = defaultdict(list)
-    for each in results:
-        if (each.get("row"), each.get("cores")) == ("ensemble", most):
-            by_side[each["side"]].append((each["slices_per_s"], each["ms_per_call"]))
-    for side, points in by_side.items():
-        axes.plot(*zip(*points, strict=True), "s--", label=f"{side}, engine only")
+    for each in (each for each in results if each.get("row") == "ensemble"):
+        in_flight = each["throughput_setting"]["streams"] * each["throughput_setting"]["batch"]
+        latency, throughput = each["latency_ms"], each["throughput_ms"]
+        points = [1e3 / latency, 1e3 / throughput], [latency, throughput * in_flight]
+        axes.plot(*points, "s--", label=f"{each['side']}, engine only")
     axes.set(
         xlabel="slices per second", ylabel="latency, ms", yscale="log", xlim=0, title="The ensemble"
     )
@@ -87,7 +93,11 @@ def draw(results, path):
 if __name__ == "__main__":
     source = Path(sys.argv[1])
     results = [each["extra_info"] for each in json.loads(source.read_text())["benchmarks"]]
-    tables = [list(table(results)) for table in (engines, through_triton, latency, figures)]
+    tables = [
+        list(table(results)) for table in (engines, speed_ups, through_triton, latency, figures)
+    ]
     print(*(markdown(rows) for rows in tables if len(rows) > 1), sep="\n")
+    for each in (each for each in results if "share_of_peak" in each):
+        print(f"{each['row']}: {each['share_of_peak']:.0%} of the int16 peak of {each['machine']}")
     draw(results, source.with_suffix(".png"))
     print(f"Latency against throughput: {source.with_suffix('.png')}")

@@ -1,4 +1,4 @@
-"""The fused CPU engine against OpenVINO, ONNX Runtime and PyTorch, interleaved in one race."""
+"""Our CPU engines against OpenVINO and ONNX Runtime: their speed, and what it costs in answers."""
 
 import os
 from dataclasses import asdict, dataclass
@@ -6,171 +6,138 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import cpuinfo
 import numpy as np
-import onnx
 import pytest
 import torch
-from PIL import Image
 
 from benchmarks import peers
-from benchmarks.peak import int16_multiply_adds, measure_peaks
-from benchmarks.race import BATCH, Entrant, confined_to, fastest, race
+from benchmarks.peak import int16_multiply_adds, measure_peak
+from benchmarks.race import BATCH, Entrant, confined_to, fastest, take_turns
+from benchmarks.slices import labelled_canvases
 from benchmarks.stopwatch import replayed, report
-from covidnets.engines import Outputs
 from covidnets.engines.cpu_network import PackedNetwork
 from covidnets.engines.fused_cpu import FusedCpu, variants
 from covidnets.engines.plan import compile_plan
 from covidnets.export.fused_cpu import lower
 from covidnets.export.to_onnx import reference_outputs, rewritten
-from covidnets.imaging.canvas import CanvasSize, fit
-from covidnets.imaging.phantom import draw_phantom
-from covidnets.networks.architectures import ARCHITECTURES, Network
-from covidnets.networks.checkpoint import Checkpoint
-from covidnets.training.pretrained import parent_weights, transfer
-from covidnets.weights import SHIPPED
+from covidnets.networks.checkpoint import load_ensemble
+from covidnets.probability import softmax
+from covidnets.weights import MODELS, checkpoints_in
 
-ENSEMBLE = tuple(path.stem for path in SHIPPED)
-ROWS = {
-    "ensemble": (ENSEMBLE, CanvasSize()),
-    **{name: ((name,), CanvasSize()) for name in ARCHITECTURES},
-    # No block size or other choice in the kernels may be made by timing this canvas.
-    "ensemble-301x277": (ENSEMBLE, CanvasSize(301, 277)),
-}
-FUSED, RIVALS = "fused-cpu", ("openvino", "onnxruntime")
-# These explain the ensemble's figure. On every row they would double the time that this takes.
-EXTRAS = ("pytorch", "openvino-rewritten", "onnxruntime-rewritten")
-# All cores come first, since OpenVINO remembers how many it saw when it was first used.
-CORES = sorted({len(os.sched_getaffinity(0)), 1}, reverse=True)
-
-
-def sides_of(row):
-    return (FUSED, *RIVALS, *(EXTRAS if row == "ensemble" else ()))
+SCORED = 400
+# NNCF's own default.
+CALIBRATING = 300
+OURS, INT8 = ("fused-cpu", "fused-cpu-int8"), "OpenVINO INT8"
+_NAMES = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}
+FLOATS = {f"OpenVINO {_NAMES[each]}": each for each in peers.openvino_precisions()}
+SIDES = (*OURS, *FLOATS, INT8, "ONNX Runtime")
+CORES = len(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)
 class Member:
-    network: Network
+    """One network, in each form that a side runs."""
+
     plain: Path
-    rewritten: Path
-    network: PackedNetwork
-    reference: Outputs
+    quantised: Path
+    packed: dict[str, PackedNetwork]
 
 
-@cache
-def canvases_of(canvas):
-    if folder := os.environ.get("COVIDNETS_TEST_DATA"):
-        paths = sorted(Path(folder, "as-published").rglob("*.png"))
-        slices = [np.asarray(Image.open(path).convert("L")) for path in paths]
-    else:
-        slices = [draw_phantom(seed) for seed in range(8)]
-    return np.stack([fit(grey, canvas)[0] for grey in slices])
-
-
-@cache
-def member_of(architecture, canvas, folder):
-    if architecture in ENSEMBLE:
-        network = Checkpoint.load(SHIPPED[ENSEMBLE.index(architecture)]).network
-    else:
-        torch.manual_seed(0)
-        network = Network(architecture, 3).eval()
-        transfer(network, parent_weights(architecture))
-    plain, ours = (folder / f"{architecture}-{canvas.height}-{kind}.onnx" for kind in "ab")
-    peers.plain_onnx(network, canvas, plain)
-    onnx.save(model := rewritten(network, canvas), ours)
-    reference = reference_outputs(network, canvases_of(canvas)[:BATCH])
-    return Member(network, plain, ours, lower(compile_plan(model)), reference)
+def member_of(checkpoint, stem):
+    plain, quantised = stem.with_suffix(".onnx"), stem.with_suffix(".xml")
+    peers.plain_onnx(checkpoint.network, checkpoint.canvas, plain)
+    calibrating, _ = labelled_canvases(checkpoint.canvas, CALIBRATING, test=False)
+    peers.quantise(plain, calibrating, quantised)
+    plan = compile_plan(rewritten(checkpoint.network, checkpoint.canvas))
+    return Member(plain, quantised, {side: lower(plan, side == OURS[1]) for side in OURS})
 
 
 def runner_of(side, member, setting, side_by_side):
-    if side == FUSED:
-        engine = FusedCpu(member.network, setting.threads)
+    if side in OURS:
+        engine = FusedCpu(member.packed[side], setting.threads)
         return peers.Runner(np.asarray, lambda canvases: engine.run(canvases).logits)
-    if side == "pytorch":
-        return peers.pytorch_runner(member.network, setting)
-    path, prepare = (member.plain, peers.rgb) if side in RIVALS else (member.rewritten, np.asarray)
-    if side.startswith("openvino"):
-        # Two pinned networks would be given the same cores.
-        return peers.openvino_runner(path, setting, prepare, pinned=not side_by_side)
-    return peers.onnxruntime_runner(path, setting, prepare)
+    if side == "ONNX Runtime":
+        return peers.onnxruntime_runner(member.plain, setting, peers.rgb)
+    path = member.quantised if side == INT8 else member.plain
+    # Two pinned networks would be given the same cores.
+    return peers.openvino_runner(path, setting, peers.rgb, pinned=not side_by_side)
 
 
 def entrants_of(side, members, cores):
-    # The fused engine has no streams: it gives each thread its own slices of a batch.
+    # Our engines have no streams: they give each thread its own slices of a batch.
     shapes = {(1, cores, 1), (1, cores, cores), (1, cores, cores * BATCH)}
-    if side != FUSED:
+    if side not in OURS:
         shapes = {(s, cores // s, batch) for s in (1, cores) for batch in (1, BATCH)}
     choices = [(shape, False) for shape in sorted(shapes)]
     if 1 < len(members) <= cores:
         choices.append(((1, cores // len(members), 1), True))
-    for precision in peers.openvino_precisions() if side.startswith("openvino") else [None]:
+    # A quantised graph still has some layers in floats.
+    for precision in FLOATS.values() if side == INT8 else [FLOATS.get(side)]:
         for shape, side_by_side in choices:
             setting = peers.Setting(*shape, precision)
             runners = [runner_of(side, member, setting, side_by_side) for member in members]
             yield Entrant(side, setting, runners, side_by_side)
 
 
-@cache
-def winners_of(row, cores, folder):
-    """The best entrant for each mode and side."""
-    architectures, canvas = ROWS[row]
-    members = [member_of(name, canvas, folder) for name in architectures]
+def winners_on(cores, members, canvases):
+    """For each side, its best entrant with one slice in flight, and its best of all."""
     with confined_to(cores):
-        entrants = [e for side in sides_of(row) for e in entrants_of(side, members, cores)]
-        entrants = race(entrants, canvases_of(canvas), [m.reference for m in members], cores)
-    winners = {}
-    for side in sides_of(row):
-        own = [entrant for entrant in entrants if entrant.side == side]
-        winners["latency", side] = fastest(entrant for entrant in own if entrant.one_slice)
-        winners["throughput", side] = fastest(own)
-    for entrant in entrants:
-        entrant.runners.clear()
-    return winners
+        entrants = {side: list(entrants_of(side, members, cores)) for side in SIDES}
+        take_turns([each for own in entrants.values() for each in own], canvases, cores)
+    return {
+        side: (fastest(each for each in own if each.one_slice), fastest(own))
+        for side, own in entrants.items()
+    }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("engines")
-
-
-@pytest.fixture(scope="module")
-def peaks(folder):
-    return measure_peaks(folder)
+@cache
+def results_of(model, folder):
+    """For each side, its seconds on one core and all its figures."""
+    checkpoints = load_ensemble(checkpoints_in(MODELS[model]))
+    members = [member_of(each, folder / f"{model}{i}") for i, each in enumerate(checkpoints)]
+    canvases, labels = labelled_canvases(checkpoints[0].canvas, SCORED, test=True)
+    # All cores come first, since OpenVINO remembers how many it saw when it was first used.
+    together, alone = (winners_on(cores, members, canvases) for cores in (CORES, 1))
+    torch.set_num_threads(CORES)
+    exact = [
+        np.concatenate([reference_outputs(each.network, one[None]).logits for one in canvases])
+        for each in checkpoints
+    ]
+    exact, peak, results = softmax(exact).mean(0), measure_peak(folder), {}
+    for side in SIDES:
+        (latency, throughput), (_, one_core) = together[side], alone[side]
+        found = softmax(throughput.logits_of_all(canvases)).mean(0)
+        answers = np.array(checkpoints[0].classes)[found.argmax(1)]
+        figures = {
+            "one_core_ms": 1e3 * median(one_core.seconds),
+            "latency_ms": 1e3 * median(latency.seconds),
+            "throughput_ms": 1e3 * median(throughput.seconds),
+            "throughput_setting": asdict(throughput.setting),
+            "slices": len(canvases),
+            "largest_error": float(np.abs(found - exact).max()),
+            "labels_changed": int((found.argmax(1) != exact.argmax(1)).sum()),
+            "accuracy": float((answers == labels).mean()) if labels else None,
+        }
+        if side == OURS[0]:
+            work = sum(int16_multiply_adds(member.packed[side]) for member in members)
+            figures["share_of_peak"] = work / median(one_core.seconds) / peak
+        results[side] = one_core.seconds, figures
+    return results
 
 
 @replayed
-@pytest.mark.parametrize(
-    ("cores", "row", "mode", "side"),
-    [
-        (cores, row, mode, side)
-        for cores in CORES
-        for row in ROWS
-        for mode in ("latency", "throughput")
-        for side in sides_of(row)
-    ],
-)
-def test_engine(benchmark, folder, peaks, cores, row, mode, side):
-    winners = winners_of(row, cores, folder)
-    winner = winners[mode, side]
-    seconds, setting = median(winner.seconds), winner.setting
-    benchmark.extra_info |= {
-        "row": row,
-        "mode": mode,
-        "cores": cores,
-        "side": side,
-        "ms_per_slice": 1e3 * seconds,
-        "ms_per_call": 1e3 * seconds * setting.streams * setting.batch,
-        "slices_per_s": 1 / seconds,
-        "speedup": median(fastest(winners[mode, rival] for rival in RIVALS).seconds) / seconds,
-        "setting": asdict(setting) | {"side_by_side": winner.side_by_side},
-        "slices": "real" if os.environ.get("COVIDNETS_TEST_DATA") else "phantoms",
-    }
-    if side == FUSED:
-        architectures, canvas = ROWS[row]
-        work = sum(int16_multiply_adds(member_of(n, canvas, folder).network) for n in architectures)
-        benchmark.extra_info |= {
-            "variant": variants()[0],
-            "int16_gmacs_per_slice": work / 1e9,
-            "share_of_int16_peak": work / seconds / (cores * peaks["int16"]),
-            **{f"{name}_peak_gmacs_per_s": rate / 1e9 for name, rate in peaks.items()},
-        }
-    report(benchmark, winner.seconds, f"{row}: {mode} on {cores} of {CORES[0]} cores")
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("model", MODELS)
+def test_engine(benchmark, tmp_path_factory, model, side):
+    seconds, figures = results_of(model, tmp_path_factory.getbasetemp())[side]
+    report(
+        benchmark, seconds, model, row=model, side=side, cores=CORES, machine=machine(), **figures
+    )
+
+
+@cache
+def machine():
+    found = cpuinfo.get_cpu_info()
+    family = f"family {found.get('family')}, model {found.get('model')}"
+    return f"{found.get('brand_raw')} ({family}), `{variants()[0]}` kernels; {peers.VERSIONS}"

@@ -1,18 +1,15 @@
 """Served probabilities against FP32 PyTorch, on every test slice and at varying batch sizes."""
 
-import os
 import random
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.slices import labelled_sources
 from benchmarks.stopwatch import replayed, report
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.protocol import MAX_BATCH, REFUSAL_AS_ROW
-from covidnets.training.data.folders import find_folders, read_folders
-from covidnets.training.data.split_file import read_split
 from covidnets.weights import SHIPPED
 from tests.models import canvases_of, pytorch_probabilities
 from tests.servers import inputs_of, rows
@@ -20,12 +17,9 @@ from tests.servers import inputs_of, rows
 
 @replayed
 def test_parity(benchmark, server):
-    data = Path(os.environ.get("COVIDNETS_TEST_DATA") or pytest.skip("needs COVIDNETS_TEST_DATA"))
-    entries = read_split(data / "sars-cov-2-ct-split.csv", find_folders(data / "sars-cov-2-ct"))
-    files = [
-        source.read()
-        for _, source, _ in read_folders([each.folder for each in entries if each.test])
-    ]
+    files = [source.read() for source, _ in labelled_sources(test=True)]
+    if not files:
+        pytest.skip("needs COVIDNETS_TEST_DATA")
     rng, served, started = random.Random(0), [], time.perf_counter()
     while len(served) < len(files):
         batch = files[len(served) :][: rng.choice([1, 2, 3, 5, 8, 13, 32, MAX_BATCH])]

@@ -34,8 +34,8 @@ class Member:
 
     def tensors(self, batch):
         """Canvases, then room for the outputs, on the GPU."""
-        shapes = [values.shape[1:] for values in (self.reference.canvases, *self.reference.outputs)]
-        tensors = cuda.allocate(shapes, batch)
+        arrays = self.reference.canvases, *self.reference.outputs.tensors.values()
+        tensors = cuda.allocate([values.shape[1:] for values in arrays], batch)
         tensors[0].copy_(torch.from_numpy(self.canvases(batch)))
         return tensors
 

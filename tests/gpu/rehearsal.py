@@ -1,13 +1,15 @@
 """A stand-in for CUDA's streams and graphs, so that the code round the kernels runs on a CPU."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
-from benchmarks.gpu import harness, tune
+from benchmarks.gpu import costs, harness, tables, test_speed, tune
 from covidnets.engines import cuda, nvidia
 from covidnets.export.engines import build_and_gate
 from covidnets.export.gate import Reference
@@ -105,3 +107,26 @@ def tune_tiny(path):
         patch.object(tune, "neighbours", only_two_moves),
     ):
         tune.tune([tiny_member()], path)
+
+
+def benchmark_tiny(folder):
+    """For the interpreter's process: the speed benchmarks, each timed once, and their tables."""
+    results = []
+
+    def benchmark():
+        results.append({})
+        stats = SimpleNamespace(stats=SimpleNamespace(median=0.001))
+        return SimpleNamespace(pedantic=lambda run, **_: run(), stats=stats, extra_info=results[-1])
+
+    members = [tiny_member()]
+    with (
+        pretend_gpu(),
+        patch.object(cuda, "CHUNK", 3),
+        patch.multiple(harness, ensemble=lambda: members, REPEATS=1, ROUNDS=1),
+        patch.object(costs, "ceilings", partial(costs.ceilings, 32)),
+    ):
+        for side in ("fused-gpu", "pytorch"):
+            test_speed.test_race(benchmark(), folder, side, 1)
+        test_speed.test_from_host_memory(benchmark(), folder, "fused-gpu", 1)
+        test_speed.test_kernels(benchmark(), 1)
+    return tables.render(results)

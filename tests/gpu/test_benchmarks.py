@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu import __main__ as first_run
 from benchmarks.gpu import costs, sides, tables, tune
 from covidnets.engines.fused_gpu.tiles import SETTINGS, Tile, shipped_tiles
 from tests.gpu import rehearsal
@@ -90,3 +91,38 @@ def test_tuning_adds_this_gpus_tiles_and_keeps_the_others(interpreter, tmp_path)
     assert (small, large.pixels, large.stages) == (kept, 32, 3)
     before, after = (json.loads(file.read_text()) | {"sm_89": None} for file in (SETTINGS, path))
     assert after == before
+
+
+def test_the_speed_benchmarks_run_through_to_their_tables(interpreter, tmp_path):
+    lines = interpreter(rehearsal.benchmark_tiny, tmp_path)
+    assert lines.count("| fused-gpu | 1,000 | 1 | 1.000 |") == 2
+    assert "| pytorch | 1,000 | 1 | 1.000 |" in lines
+    assert sum(line.startswith("| tiny: ") for line in lines) == 4
+
+
+def test_a_part_that_fails_crashes_or_hangs_costs_only_its_own_results(tmp_path):
+    scripts = {
+        "fails": "raise ValueError('wrong numbers')",
+        "crashes": "import os; print('so far'); os.kill(os.getpid(), 9)",
+        "hangs": "import time; time.sleep(600)",
+        "skips": "print('3 skipped in 0.1s')",
+        "works": "print('| a table |')",
+    }
+    parts = [
+        first_run.Part(name, ["-c", script], minutes=0.01 if name == "hangs" else 2)
+        for name, script in scripts.items()
+    ]
+    assert not first_run.run(parts, tmp_path / "new" / "results.md")
+    results = (tmp_path / "new" / "results.md").read_text()
+    for wanted in [
+        "| fails | failed with status 1 |",
+        "| crashes | failed with status -9 |",
+        "| hangs | stopped at its time limit |",
+        "| skips | skipped |",
+        "| works | passed |",
+        "ValueError: wrong numbers",
+        "so far",
+        "| a table |",
+    ]:
+        assert wanted in results
+    assert first_run.run(parts[-1:], tmp_path / "results.md")
