@@ -15,14 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NoReturn
 
-from covidnets.client.identity import (
-    absolute,
-    digest,
-    exam_of,
-    is_dicom,
-    number_of,
-    patient_of,
-)
+from covidnets.client.identity import absolute, digest, exam_of, is_dicom, number_of, patient_of
 from covidnets.errors import BadInputError, CovidNetsError
 from covidnets.scans.sources import Source, find_sources
 
@@ -48,7 +41,8 @@ _PLAN = """
     -- Pictures form an exam if asked, and so does a folder in which nothing can be read.
     UPDATE sources SET batch = folder_batch, kind = 'folder'
     WHERE kind NOT IN ('dicom', 'volume') AND folder IN (
-        SELECT folder FROM folders WHERE iif(pictures, {per_folder}, unreadable AND NOT dicom)
+        SELECT folder FROM folders
+        WHERE CASE WHEN pictures THEN {per_folder} ELSE unreadable AND NOT dicom END
     );
 
     -- A damaged file does not say whose it is. It counts against every series in its folder, and
@@ -105,7 +99,6 @@ class Cohort:
             rows = (self._row(source, in_memory) for source in sources)
             self._index.executemany("INSERT INTO sources VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
             self._index.executescript(_PLAN.format(per_folder=int(per_folder)))
-            self.batches: int = self._index.execute("SELECT count(*) FROM batches").fetchone()[0]
         except sqlite3.OperationalError as error:
             raise CovidNetsError(f"cannot list the files: {error}. Is TMPDIR full?") from error
 
@@ -145,14 +138,7 @@ class Cohort:
             ascii(absolute(f"{folder}/..")),
             ascii(number_of(source.header)),
             # As JSON, because SQLite refuses names that are not valid Unicode.
-            json.dumps(
-                [
-                    source.path,
-                    source.folder,
-                    str(source.origin),
-                    source.stamp,
-                ]
-            ),
+            json.dumps([source.path, source.folder, str(source.origin), source.stamp]),
         )
 
     def _sources(self, numbers: Sequence[int], listings: Sequence[str]) -> list[Source]:

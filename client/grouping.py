@@ -71,7 +71,8 @@ def _exam_likeness(source: Source) -> Hashable:
 def _series_likeness(source: Source) -> Hashable:
     header = source.header
     recipe = header.series_description, header.kernel, header.thickness
-    return _exam_likeness(source), header.series_number, header.phase, recipe
+    scope = header.geometry if header.series_uid else _exam_likeness(source)
+    return scope, header.series_number, header.phase, recipe
 
 
 def _by_identifier(
@@ -156,10 +157,10 @@ def _separate_passes(scan: Slices) -> list[Slices]:
         return [scan]
     sizes = Counter(map(_place, scan))
 
-    def precedence(result: SliceResult) -> tuple[bool, int, str, str, int]:
+    def precedence(result: SliceResult) -> tuple[int, str, str, int, bool]:
         header, place = result.source.header, _place(result)
         when = header.acquisition_time, header.instance_number or 0
-        return result.status == "error", -sizes[place], place, *when
+        return -sizes[place], place, *when, result.status == "error"
 
     passes: defaultdict[int, Slices] = defaultdict(list)
     levels: defaultdict[float | None, Slices] = defaultdict(list)

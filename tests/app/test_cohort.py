@@ -8,13 +8,14 @@ import subprocess
 
 import pytest
 
+from covidnets.app.cohort import Tally
 from covidnets.client import judge
 from covidnets.commands.main import main
 from covidnets.errors import ServerUnreachableError
 from tests import samples
 from tests.exams import csv_rows, write_exam
 from tests.models import CLASSES, export, picture, write_checkpoints
-from tests.servers import COVIDNETS, PATIENCE, wait_until
+from tests.servers import COVIDNETS, PATIENCE, Server, wait_until
 
 
 @pytest.fixture
@@ -162,6 +163,34 @@ def test_a_lost_server_costs_no_earlier_result(predict, tmp_path, monkeypatch):
     assert [row["patient_id"] for row in csv_rows(tmp_path / "out/exams.csv")] == ["A", "B"]
     assert predict()[0] == 0
     assert_whole(tmp_path / "out", "ABC")
+
+
+def test_an_update_between_exams_mixes_no_models(repository, tmp_path, monkeypatch, capsys):
+    for patient in "ABC":
+        write_exam(tmp_path / "in" / patient, patient)
+    newer = export(repository, write_checkpoints(tmp_path, ["covid_densenet"], seed=1)).model
+    command = ["predict", f"{tmp_path}/in", "--format=json", "--concurrency=1"]
+    with Server(repository) as server:
+
+        def switch_after_an_exam(version):
+            def finish(*arguments):
+                monkeypatch.undo()
+                Tally.finish(*arguments)
+                seen = server.log.count(f"serving version {version}")
+                main(["rollback", str(version), f"--repository={repository}"])
+                wait_until(lambda: server.log.count(f"serving version {version}") > seen)
+
+            monkeypatch.setattr(Tally, "finish", finish)
+
+        switch_after_an_exam(1)
+        assert main([*command, f"--url={server.url}", f"--output={tmp_path}/out"]) == 2
+        rows = csv_rows(tmp_path / "out/exams.csv")
+        assert [(row["patient_id"], row["model"]) for row in rows] == [("A", newer.id)]
+        switch_after_an_exam(2)
+        assert main([*command, f"--url={server.url}"]) == 0
+    printed = capsys.readouterr().out
+    exams = json.loads(printed[printed.index("{") :])["exams"]
+    assert [exam["model"] for exam in exams] == [newer.id] * 3
 
 
 def test_a_folder_never_takes_a_second_model(predict, tmp_path, capsys):

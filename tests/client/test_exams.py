@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from functools import partial
 
 import numpy as np
 import pydicom
@@ -10,6 +11,8 @@ import pytest
 from covidnets import CovidNetsError, ResultsFolder, SliceResult, StudyResult, Volume
 from covidnets.client import cohort
 from covidnets.client.exams import conclude
+from covidnets.client.transport import Transport
+from covidnets.errors import BadInputError
 from covidnets.protocol import SliceRecord
 from covidnets.scans.header import Header
 from covidnets.scans.sources import Source, find_sources
@@ -113,6 +116,23 @@ def test_a_folder_refilled_after_the_listing_gives_no_verdict(client, tmp_path, 
     ((_, prediction),) = client.stream(batches)
     assert (prediction.studies, prediction.count("error")) == ([], 4)
     assert all("changed" in result.reason for result in prediction.slices)
+
+
+def test_a_file_that_the_server_fails_on_costs_only_itself(client, monkeypatch):
+    infer, sizes = Transport.infer, []
+
+    def failing(transport, request, prefer):
+        files = request.inputs[0].contents.bytes_contents
+        sizes.append(len(files))
+        if b"fatal" in files:
+            raise BadInputError("the server failed")
+        return infer(transport, request, prefer)
+
+    monkeypatch.setattr(Transport, "infer", failing)
+    files = [b"fatal" if index == 30 else picture(0) for index in range(40)]
+    sources = [Source(str(row), ".", partial(bytes, file)) for row, file in enumerate(files)]
+    failed = [each.path for each in client.classify(sources).slices if each.status != "ok"]
+    assert (failed, max(sizes)) == (["30"], 8)
 
 
 def test_datasets_file_objects_and_arrays_give_what_files_give(client, tmp_path):

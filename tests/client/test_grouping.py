@@ -107,6 +107,22 @@ def test_new_uids_in_every_file_still_give_whole_series(client, tmp_path, renewe
     assert [exam.patient_id for exam in prediction.exams] == ["A", "B"]
 
 
+def test_also_when_each_file_has_a_folder(client, tmp_path):
+    for path in write_exam(tmp_path, series=samples.make_uid):
+        (tmp_path / path.stem).mkdir()
+        path.rename(tmp_path / path.stem / "image.dcm")
+    assert sizes(client.predict(tmp_path)) == [[4]]
+
+
+def test_one_acquisition_never_fills_the_gaps_of_another(client, tmp_path):
+    damaged = write_exam(tmp_path, name="a")[1]
+    damaged.write_bytes(cut_pixels(damaged.read_bytes()))
+    write_exam(tmp_path, seed=1, name="b", InstanceNumber=lambda index: index + 5)
+    studies = client.predict(tmp_path).studies
+    assert [{each.path[-6] for each in study.slices} for study in studies] == [{"a"}, {"b"}]
+    assert [study.unreadable_files for study in studies] == [1, 0]
+
+
 def test_equal_positions_do_not_split_a_series(client, tmp_path):
     write_exam(tmp_path, positions=[0] * 6)
     assert sizes(client.predict(tmp_path)) == [[6]]
