@@ -1,10 +1,12 @@
 """Whole commands, from start to exit."""
 
+import io
 import os
 import subprocess
 import time
 from statistics import median
 
+import pydicom
 import pytest
 
 from benchmarks.load import dicom_slices, pictures
@@ -46,11 +48,15 @@ def test_command(benchmark, server, repository, tmp_path, name):
 
 @replayed
 def test_a_study_ten_times_the_size(benchmark, server, tmp_path):
-    files, figures, seconds = dicom_slices(), {}, []
+    datasets = [pydicom.dcmread(io.BytesIO(file)) for file in dicom_slices()]
+    figures, seconds = {}, []
     for count in (300, 3000):
         (folder := tmp_path / str(count)).mkdir()
         for index in range(count):
-            (folder / f"IM{index}").write_bytes(files[index % len(files)])
+            dataset = datasets[index * len(datasets) // count]
+            # At one position they would be copies, which a study leaves out.
+            dataset.ImagePositionPatient[2] = round(300 * index / count, 1)
+            dataset.save_as(folder / f"IM{index}")
         took, peak = timed(
             "predict", folder, "--url", server.url, "--output", tmp_path / f"results-{count}"
         )

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from covidnets.client.identity import place_of, shared_parts
 from covidnets.client.results import NO_RESULT, ExamResult, SliceResult, StudyResult
-from covidnets.protocol import UNCERTAIN, ModelInfo
+from covidnets.protocol import HEALTHY, UNCERTAIN, ModelInfo
 
-_HEALTHY = "healthy"
 # Thinner slices are noisy, and thicker ones blur small opacities.
 _BEST_THICKNESS_MM = 1.0, 5.0
 # Shorter series, such as those that track a contrast bolus, cannot put `healthy` in doubt.
@@ -53,7 +52,7 @@ def _contradicts(study: StudyResult, chosen: StudyResult) -> bool:
         return False
     # Disease in a part of the lungs is enough to speak against their being clear.
     long_enough = (study.length_mm or 0) >= _TELLING_LENGTH_MM
-    return study.complete or (chosen.label == _HEALTHY and long_enough)
+    return study.complete or (chosen.label == HEALTHY and long_enough)
 
 
 def _why_no_result(slices: Sequence[SliceResult]) -> str:

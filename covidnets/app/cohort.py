@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from threading import Lock
 from weakref import finalize
@@ -79,7 +78,7 @@ def run_into_folder(
 
     if folder.ledger.model:
         folder.check_model(client.served_model())
-    waiting: deque[tuple[Future[list[Path]], bool]] = deque()
+    waiting: deque[tuple[Future[None], bool]] = deque()
     with (
         ThreadPoolExecutor(1) as writer,
         closing(client.stream(unfinished(), folder.ledger.model, tally.advance)) as finished,

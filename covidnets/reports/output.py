@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -84,7 +84,7 @@ class ResultsFolder:
 
     def __exit__(self, failure: object, *_: object) -> None:
         # The first failure is the one to tell.
-        with suppress(*[CovidNetsError] if failure else []):
+        with suppress(CovidNetsError) if failure else nullcontext():
             self.close()
 
     def close(self) -> None:
@@ -97,31 +97,30 @@ class ResultsFolder:
             if unused:
                 (self.path / _LEDGER).unlink()
 
-    def add(self, exam: ExamResult) -> list[Path]:
-        """Store an exam in place of any with its id. Gives the DICOM files that it wrote."""
+    def add(self, exam: ExamResult) -> None:
+        """Store an exam in place of any with its id."""
         prediction = Prediction(list(exam.slices), list(exam.studies), exam.model, [exam])
-        return self.store(exam.id, "", prediction)
+        self.store(exam.id, "", prediction)
 
-    def store(self, key: str, fingerprint: str, prediction: Prediction) -> list[Path]:
+    def store(self, key: str, fingerprint: str, prediction: Prediction) -> None:
         """Like `add`, for a batch that `finished` will know by its fingerprint."""
         with self._lock, self._explained():
             self.check_model(prediction.model)
             earlier, self._untidy = self.reports_of(key), True
-            reports, written = {}, []
+            reports = {}
             # No number is used twice, so that no old link can lead to another patient's report.
             numbers = itertools.count(self.ledger.studies_ever() + 1)
             for exam in prediction.exams:
                 for study, shown in zip(exam.studies, exam.reported, strict=True):
                     assert exam.model is not None
                     page = self.path / f"study-{next(numbers)}.html"
-                    written += self._report(shown, exam.model, page, earlier.get(study.id))
+                    self._report(shown, exam.model, page, earlier.get(study.id))
                     reports[study] = page.name
             self.ledger.store(key, fingerprint + _WITH_DICOM * self._dicom, prediction, reports)
             self._behind.update(_SUMMARIES)
             for name, due in self._due.items():
                 if time.monotonic() >= due:
                     self._summarise(name)
-            return written
 
     def finished(self, key: str, fingerprint: str) -> Stored | None:
         """The batch, if it is stored as it is now and with its reports."""
@@ -165,7 +164,7 @@ class ResultsFolder:
 
     def _report(
         self, study: StudyResult, model: ModelInfo, page: Path, earlier: Path | None
-    ) -> list[Path]:
+    ) -> None:
         from covidnets.reports.report import as_html
 
         # A run that was killed may have begun another study's report under this number.
@@ -173,19 +172,15 @@ class ResultsFolder:
         shutil.rmtree(page.with_suffix(""), ignore_errors=True)
         write_atomically(page, as_html(study, model))
         if not self._dicom:
-            return []
+            return
         from covidnets.reports.dicom_output import as_dicom
 
         replaces = None
         if earlier:
             with suppress(FileNotFoundError):
                 replaces = (earlier.with_suffix("") / "report.dcm").read_bytes()
-        files = {
-            page.with_suffix("") / name: data for name, data in as_dicom(study, model, replaces)
-        }
-        for path, data in files.items():
-            write_atomically(path, data)
-        return list(files)
+        for name, data in as_dicom(study, model, replaces):
+            write_atomically(page.with_suffix("") / name, data)
 
     def _summarise(self, name: str) -> None:
         started = time.monotonic()
