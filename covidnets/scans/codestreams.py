@@ -56,7 +56,7 @@ def segments(stream: bytes) -> Iterator[tuple[int, int, int]]:
     raise damaged("pixel data")
 
 
-def without_metadata(stream: bytes, needs_end: bool = False) -> bytes:
+def without_metadata(stream: bytes, is_file: bool = False) -> bytes:
     """A codestream without the text, thumbnails and padding in and around it. RLE has none."""
     if stream.startswith(_JP2_START):
         stream = stream[max(0, stream.find(JPEG_2000_START)) :]
@@ -64,9 +64,9 @@ def without_metadata(stream: bytes, needs_end: bool = False) -> bytes:
         return stream
     found = list(segments(stream))
     body = found[-1][2] if found else 2
-    # A JPEG file may have a second picture after its end. JPEG 2000 has lengths between its tiles.
-    end = (stream.find if stream.startswith(JPEG_START) else stream.rfind)(_END, body)
-    if end < 0 and needs_end:
+    # A file of its own must end properly, and may hold a second picture after that.
+    end = (stream.find if is_file else stream.rfind)(_END, body)
+    if end < 0 and is_file:
         raise damaged("pixel data")
     coded = memoryview(stream)[body:end] if end > 0 else stream[body:].rstrip(b"\0")
     kept = [stream[start:stop] for marker, start, stop in found if marker not in _METADATA]

@@ -203,13 +203,17 @@ class _PixelData:
     count: int
 
     def read(self, frame: Frame, index: int, files: OpenFiles) -> bytes:
-        if self.count == 1:
-            read = self._reader(io.BytesIO(read_whole(self.file, files)), frame)
+        if self.count > 1:
+            pixels = files.keep(self.file, partial(self._open, frame))(index)
+        elif self.file.packed:  # Its checksum lies at its end.
+            pixels = self._reader(io.BytesIO(read_whole(self.file, files)), frame)(index)
         else:
-            read = files.keep(self.file, partial(self._open, frame))
+            limits.check_slice_bytes(self.file.size)
+            with self.file.open(files) as stream:
+                pixels = self._reader(stream, frame)(index)
         if self.span[1] != UNDEFINED_LENGTH:
-            return replace(frame, pixels=read(index)).encode()
-        return replace(frame, is_compressed=True, pixels=without_metadata(read(index))).encode()
+            return replace(frame, pixels=pixels).encode()
+        return replace(frame, is_compressed=True, pixels=without_metadata(pixels)).encode()
 
     @contextmanager
     def _open(self, frame: Frame, file: File, files: OpenFiles) -> Iterator[Callable[[int], bytes]]:

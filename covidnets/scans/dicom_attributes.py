@@ -69,8 +69,9 @@ class Attributes(dict[int, Element]):
 
     def _bytes(self, keyword: str) -> bytes:
         element = self.get(keyword_dict[keyword])
-        value = element.value if element is not None else None
-        return value[:_MAX_TEXT_BYTES] if isinstance(value, bytes) else b""
+        return (
+            (element.value or b"")[:_MAX_TEXT_BYTES] if isinstance(element, RawDataElement) else b""
+        )
 
 
 # The slices of a series share most values: the caches save time, and keep one copy of each.

@@ -97,8 +97,7 @@ class Metered:
     """A stream that refuses once a library has asked it for too much, or too often."""
 
     def __init__(self, stream: IO[bytes], max_bytes: int, max_reads: int, reason: str) -> None:
-        self.seek, self.tell = stream.seek, stream.tell
-        self._read, self._reason = stream.read, reason
+        self._stream, self._at, self._reason = stream, stream.tell(), reason
         self._bytes_left, self._reads_left = max_bytes, max_reads
 
     def read(self, size: int = -1) -> bytes:
@@ -106,7 +105,16 @@ class Metered:
         self._reads_left -= 1
         if self._bytes_left < 0 or self._reads_left < 0:  # Spare each element a call.
             self.check()
-        return self._read(size)
+        data = self._stream.read(size)
+        self._at += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = self._stream.seek(offset, whence)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at  # A file would ask the system, for each element.
 
     def check(self) -> None:
         if self._bytes_left < 0 or self._reads_left < 0:

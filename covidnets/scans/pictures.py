@@ -92,7 +92,7 @@ def _bare(data: bytes, kind: Format) -> tuple[bytes, object]:
         columns, rows = struct.unpack_from(">II", bare, 16)
         exifs = [bytes(chunk[8:-4]) for name, chunk in chunks if name == b"eXIf"]
     else:
-        bare = without_metadata(data, needs_end=True)
+        bare = without_metadata(data, is_file=True)
         *_, rows, columns, _ = JpegHeader.of(bare)
         # Each scan of a progressive file is one more pass over all pixels.
         if bare.count(b"\xff\xda") > limits.MAX_JPEG_SCANS:

@@ -30,15 +30,16 @@ CHANGED = "it has changed since it was listed: run again"
 class DiskFile:
     """A file on disk as it was when listed. It refuses to be read as anything else."""
 
-    __slots__ = ("_start", "path", "stamp")
+    __slots__ = ("_absolute", "_start", "path", "stamp")
 
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.stamp = path, _stamp(status)
+        self._absolute = str(Path(path).absolute())  # The working directory may change.
         self._start: int | None = None
 
     def open(self, _: "OpenFiles") -> IO[bytes]:
         try:
-            stream = Path(self.path).open("rb")  # noqa: SIM115
+            stream = Path(self._absolute).open("rb")  # noqa: SIM115
         except OSError as error:
             raise unreadable(error) from None
         # Some file systems keep times in whole seconds, so the start of the content counts too.
@@ -51,7 +52,7 @@ class DiskFile:
 
     def require_unchanged(self) -> None:
         try:
-            status = os.stat(self.path)  # noqa: PTH116
+            status = Path(self._absolute).stat()
         except OSError as error:
             raise unreadable(error) from None
         if _stamp(status) != self.stamp:

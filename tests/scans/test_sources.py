@@ -79,6 +79,14 @@ def test_a_plain_file(tmp_path):
     assert (source.folder, source.volume, source.frame) == (str(tmp_path), None, None)
 
 
+def test_a_source_outlives_a_change_of_directory(tmp_path, monkeypatch):
+    write(tmp_path, {"a/x.png": PNG})
+    monkeypatch.chdir(tmp_path)
+    (source,) = find_sources([Path("a")])
+    monkeypatch.chdir("a")
+    assert (source.path, source.origin, source.read()) == ("a/x.png", Path("a/x.png"), PNG)
+
+
 def test_each_file_appears_once(tmp_path):
     write(tmp_path, {"a/x.png": PNG})
     (tmp_path / "a/loop").symlink_to(tmp_path)
