@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from covidnets.protocol import HEALTHY
 from covidnets.training.data.examples import Targets
 from covidnets.training.recipes import Recipe
-from covidnets.verdict.evidence import HEALTHY
 
 # An ensemble that is imitated counts this much, and the labels the rest.
 _TEACHER_SHARE = 0.7

@@ -18,6 +18,7 @@ from covidnets.files import remove_partial_files, sha256_of
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.networks.architectures import Network, architecture_named
 from covidnets.networks.checkpoint import Checkpoint, load_ensemble
+from covidnets.protocol import HEALTHY
 from covidnets.training import ranks
 from covidnets.training.data.data_sets import Sides, divide, is_table, read_data_sets
 from covidnets.training.data.examples import Examples, load_examples
@@ -29,7 +30,6 @@ from covidnets.training.loop import SavedState, fit
 from covidnets.training.pretrained import inherit, local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
 from covidnets.training.scoring import score
-from covidnets.verdict.evidence import HEALTHY
 
 log = logging.getLogger(__name__)
 

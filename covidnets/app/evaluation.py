@@ -14,7 +14,7 @@ from tqdm import tqdm
 from covidnets.client.api import RemoteClient
 from covidnets.client.results import Prediction, SliceResult
 from covidnets.errors import DataError
-from covidnets.protocol import ModelInfo
+from covidnets.protocol import HEALTHY, ModelInfo
 from covidnets.scans.reading import read_slice
 from covidnets.scans.sources import Source
 from covidnets.training.data.folders import Mark
@@ -22,7 +22,6 @@ from covidnets.training.data.labels import classes_allowed, right_answers
 from covidnets.training.data.split_file import Entry
 from covidnets.training.evaluation.outcomes import Outcome, summary_of, tally
 from covidnets.training.evaluation.shortcuts import PERTURBATIONS, guess_from_size, perturbed_file
-from covidnets.verdict.evidence import HEALTHY
 
 log = logging.getLogger(__name__)
 

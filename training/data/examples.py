@@ -13,10 +13,10 @@ from tqdm import tqdm
 from covidnets.errors import DataError
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.prepare import Prepared
+from covidnets.protocol import HEALTHY
 from covidnets.scans.slices import Slice
 from covidnets.training.data.labels import classes_allowed, right_answers
 from covidnets.training.data.split_file import Entry
-from covidnets.verdict.evidence import HEALTHY
 
 _NO_PIXELS = np.zeros((0, 0), np.uint8)
 

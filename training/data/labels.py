@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from covidnets.errors import DataError
-from covidnets.protocol import UNCERTAIN
-from covidnets.verdict.evidence import HEALTHY
+from covidnets.protocol import HEALTHY, UNCERTAIN
 
 _NOT = "not-"
 _SPELLINGS = {"covid19": "covid", "others": "other"} | dict.fromkeys(

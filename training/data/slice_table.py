@@ -5,11 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from covidnets.errors import DataError
+from covidnets.protocol import HEALTHY
 from covidnets.training.data.folders import Folder, Mark
 from covidnets.training.data.labels import label_name
 from covidnets.training.data.split_file import Entry, side_of, with_people_apart
 from covidnets.training.data.tables import PERSON_COLUMNS, Row, at_line, key, read_rows, whole
-from covidnets.verdict.evidence import HEALTHY
 
 _COLUMNS = PERSON_COLUMNS | {
     name.replace("_", ""): name for name in ("shows_disease", "opacity_percent", "position_mm")

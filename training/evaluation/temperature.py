@@ -6,9 +6,9 @@ from scipy.optimize import minimize_scalar
 
 from covidnets.networks.architectures import Network
 from covidnets.probability import softmax
+from covidnets.protocol import HEALTHY
 from covidnets.training.data.examples import Examples
 from covidnets.training.scoring import score
-from covidnets.verdict.evidence import HEALTHY
 
 
 def fit_temperature(network: Network, validation: Examples) -> float:
