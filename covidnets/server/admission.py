@@ -4,14 +4,13 @@ Triton's queue limits cannot do it: they stall its batcher, and when one of an e
 steps overflows, Triton hangs the request or crashes.
 """
 
-import re
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from covidnets.errors import OverloadedError
-from covidnets.server.scratch import fetch, own_scratch, shared_integers
+from covidnets.server.scratch import WAITING, own_scratch, request_counts, shared_integers
 
 # The slices that each preprocessor may have on their way, a few seconds' work for two cores,
 # and the requests that may wait for one model before direct calls to it are refused.
@@ -55,8 +54,7 @@ class DirectQueue:
     """For calls straight to one model. Only Triton's metrics tell how many are waiting."""
 
     def __init__(self, model: str) -> None:
-        self._gauge = re.compile(rf'^nv_inference_pending_\S+model="{model}"\S+ (\d+)', re.M)
-        self._scratch = own_scratch()
+        self._model, self._scratch = model, own_scratch()
         self._counted = 0.0
         self._waiting = 0
 
@@ -64,8 +62,7 @@ class DirectQueue:
         """Refuse a request with too many behind it, of which Triton has handed over `in_hand`."""
         self._waiting -= 1
         if self._scratch and time.monotonic() > self._counted + _COUNT_EVERY_SECONDS:
-            metrics = fetch(self._scratch / "metrics", "/metrics") or b""
-            self._waiting = in_hand + sum(map(int, self._gauge.findall(metrics.decode())))
+            self._waiting = in_hand + request_counts(self._scratch)[WAITING, self._model]
             self._counted = time.monotonic()
         if self._waiting >= BACKLOG:
             raise OverloadedError(_FULL)

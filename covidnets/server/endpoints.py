@@ -108,7 +108,8 @@ def private_options(socket_path: Path) -> list[str]:
         f"--grpc-address=unix:{address}",
         f"--grpc-port={port}",
         "--allow-http=false",
-        "--allow-metrics=false",
+        "--allow-gpu-metrics=false",
+        f"--metrics-address=unix:{socket_path.with_name('metrics')}",
     ]
 
 

@@ -87,13 +87,6 @@ class TritonProcess:
         except psutil.NoSuchProcess:
             return []
 
-    def backend_commands(self) -> list[str]:
-        """Each names the model and version that its process runs. A dead one's is empty."""
-        try:
-            return [" ".join(backend.cmdline()) for backend in self.backends()]
-        except psutil.Error:
-            return [""]
-
     def stop(self, grace: float = 0) -> None:
         if self._janitor.returncode is not None:
             return

@@ -7,11 +7,15 @@ import re
 import socket
 import tempfile
 import uuid
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 # Tells the steps where the folder is. A Triton that someone else started has none.
 VARIABLE = "COVIDNETS_SCRATCH"
+WAITING, EXECUTED = "pending_request_count", "exec_count"
+# A model on a GPU has a label before its name.
+_METRIC = re.compile(rf'^nv_inference_({WAITING}|{EXECUTED}){{\S*model="(\w+)"\S* (\S+)', re.M)
 
 
 def scratch_path() -> Path:
@@ -36,7 +40,15 @@ def shared_integers(scratch: Path | None, name: str, count: int) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 
-def fetch(socket_path: Path, path: str) -> bytes | None:
+def request_counts(scratch: Path) -> Counter[tuple[str, str]]:
+    """`WAITING` and `EXECUTED` by model, from Triton's metrics. Empty if it does not answer."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for kind, model, value in _METRIC.findall(fetch(scratch / "metrics", "/metrics") or ""):
+        counts[kind, model] += int(float(value))
+    return counts
+
+
+def fetch(socket_path: Path, path: str) -> str | None:
     """What Triton answers to an HTTP GET, if it succeeds."""
     with closing(http.client.HTTPConnection("triton")) as connection:
         try:
@@ -45,6 +57,6 @@ def fetch(socket_path: Path, path: str) -> bytes | None:
             connection.sock.connect(str(socket_path))
             connection.request("GET", path)
             response = connection.getresponse()
-            return response.read() if response.status == http.client.OK else None
+            return response.read().decode() if response.status == http.client.OK else None
         except (OSError, http.client.HTTPException):
             return None

@@ -10,7 +10,7 @@ from covidnets.repository import Repository, Version
 from covidnets.server.binary import find_triton
 from covidnets.server.endpoints import MAX_HTTP_BYTES, Endpoints
 from covidnets.server.gateway import gateway
-from covidnets.server.hangs import is_alive
+from covidnets.server.hangs import command, is_alive
 from covidnets.server.scratch import fetch, scratch_path
 from covidnets.server.stage import PUBLIC_MODELS, can_share_a_server, steps_of
 from covidnets.server.supervisor import CHECK_SECONDS, Supervisor, load_seconds
@@ -116,7 +116,7 @@ class Service:
 
     def _only_runs(self, version: Version) -> bool:
         adapter = f"/{version.model.version}/model.py"
-        return all(adapter in command for command in self._supervisor.process.backend_commands())
+        return all(adapter in command(each) for each in self._supervisor.process.backends())
 
     def _drain(self) -> None:
         """On SIGTERM, Triton fails ensemble requests between steps. Unloading waits for them."""

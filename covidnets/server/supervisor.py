@@ -15,7 +15,7 @@ from covidnets.engine_kinds import ENGINES
 from covidnets.errors import EngineError
 from covidnets.repository import REBUILD, Version
 from covidnets.server.binary import Triton
-from covidnets.server.hangs import Watched, is_alive
+from covidnets.server.hangs import Queues, Watched, is_alive
 from covidnets.server.process import TritonProcess
 
 log = logging.getLogger(__name__)
@@ -64,13 +64,14 @@ class Supervisor:
         self.version = version
         family = (self.process.server, *self.process.backends())
         self._watched = [Watched(process, self._scratch) for process in family]
+        self._queues = Queues(self._scratch)
 
     def fault(self) -> str | None:
         return next(filter(None, (each.fault(CHECK_SECONDS) for each in self._watched)), None)
 
     def restart_if_broken(self) -> None:
         """Call every `CHECK_SECONDS`."""
-        if fault := self.fault():
+        if fault := self.fault() or self._queues.fault(CHECK_SECONDS, self._watched):
             log.warning("a server process %s: restarting Triton", fault)
             # Whatever killed it, such as a lack of memory, may strike again while it loads.
             for _ in range(_RESTARTS - 1):

@@ -50,6 +50,19 @@ def test_on_a_gpu_the_cores_go_to_preprocessing():
     assert share_cores(model(2, "tensorrt"), 16).preprocessors == 12
 
 
+def test_request_counts_add_up_over_gpus(tmp_path, monkeypatch):
+    metrics = """
+nv_inference_exec_count{gpu_uuid="GPU-0",model="covid_resnet",version="1"} 1e+06
+nv_inference_exec_count{gpu_uuid="GPU-1",model="covid_resnet",version="1"} 2
+nv_inference_pending_request_count{model="covid_resnet",version="1"} 7
+"""
+    monkeypatch.setattr(scratch, "fetch", lambda *_: metrics)
+    assert scratch.request_counts(tmp_path) == {
+        (scratch.EXECUTED, "covid_resnet"): 1_000_002,
+        (scratch.WAITING, "covid_resnet"): 7,
+    }
+
+
 def test_admission_follows_what_the_last_step_has_finished(tmp_path, monkeypatch):
     monkeypatch.setenv(scratch.VARIABLE, str(tmp_path))
     first, last = admission.Admission(limit=10), admission.Admission()

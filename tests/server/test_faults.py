@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from covidnets import Client
 from covidnets.client.results import InterruptedPredictionError
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.scans.sources import Source
-from covidnets.server import scratch
+from covidnets.server import hangs, scratch, supervisor
 from covidnets.server.hangs import Jobs, Watched, is_alive
 from tests import samples as scans
 from tests.models import canvases_of, picture
@@ -23,14 +24,14 @@ from tests.servers import COVIDNETS, PATIENCE, Server, amend, inputs_of, leftove
 from tests.soak import soak
 
 
-def send(server, model="covidnets", **tensors):
+def send(server, model="covidnets", timeout=PATIENCE, **tensors):
     """Without waiting. The future holds the error, or None."""
     future = Future()
     server.grpc.async_infer(
         model,
         inputs_of(tensors),
         lambda result, error: future.set_result(error),
-        client_timeout=PATIENCE,
+        client_timeout=timeout,
     )
     return future
 
@@ -107,6 +108,26 @@ def test_a_hung_backend_is_restarted_but_not_a_busy_one(repository):
             assert server.log.count("hung: restarting") == count
             wait_until(server.ready)
             wait_until(lambda: send(server, IMAGE=rows([picture(0)])).result() is None)
+
+
+def test_a_backend_that_hangs_between_jobs_is_restarted(repository, tmp_path, monkeypatch):
+    hangs_once = f"""
+        import os, time
+
+        class TritonPythonModel(TritonPythonModel):
+            def execute(self, requests):
+                if not os.path.exists("{tmp_path}/hung"):
+                    os.mkdir("{tmp_path}/hung")
+                    time.sleep(3600)
+                return super().execute(requests)
+    """
+    amend(repository, "covid_resnet", hangs_once)
+    monkeypatch.setattr(hangs, "_LOOK_EVERY_SECONDS", 0.5)
+    faults = []
+    monkeypatch.setattr(supervisor.log, "warning", lambda _, fault: faults.append(fault))
+    with Client(repository=repository) as client:
+        assert_each_answered_once_and_rightly(client.classify(sources(100)), 100)
+    assert faults == ["stopped answering"]
 
 
 @pytest.mark.parametrize(
@@ -196,6 +217,19 @@ def test_direct_calls_to_the_inner_models_are_bounded_too(exported):
             assert all("queue size" in error.message() for error in filter(None, errors))
             assert through_the_ensemble.result() is None
             server.infer(model, **tensors)
+
+
+def test_requests_that_are_refused_or_given_up_leave_no_queue_to_look_stuck(exported):
+    image, canvas = rows([picture(0)] * 2), canvases_of([picture(0)] * 8)
+    calls = [("covidnets", {"IMAGE": image}), ("covid_resnet", {"CANVAS": canvas})] * 20
+    calls += [("covidnets", {"IMAGE": rows([b""] * 65)}), ("covidnets_canvas", {"CANVAS": image})]
+    gauge = re.compile(r"^nv_inference_pending_request_count\S+ (\S+)", re.M)
+    with Server(exported) as server:
+        pending = [send(server, model, timeout=0.05, **tensors) for model, tensors in calls]
+        assert any("DEADLINE" in str(future.result()) for future in pending)
+        assert server.classify(picture(0)).as_numpy("STATUS").item() == b"ok"
+        wait_until(lambda: set(gauge.findall(server.metrics())) == {"0"})
+        assert "restarting" not in server.log
 
 
 def test_the_client_slows_down_under_overload(exported):
