@@ -15,6 +15,7 @@ from tests import servers
 from tests.samples import write_series
 
 ROOT = Path(__file__).parents[1]
+GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost")
 SLICES = 8
 PREDICT = "covidnets", "predict", "scan", "--format=json"
 
@@ -78,7 +79,9 @@ def test_the_client_wheel_calls_a_server_with_numpy_2(home, clone, venv):
     (wheel,) = home.glob("covidnets-*-py3-none-any.whl")
     assert wheel.stat().st_size < 1e6
     venv("pip", "install", wheel, "numpy>=2")
-    with servers.Server(clone / "model_repository") as server:
+    server = servers.Server(clone / "model_repository")
+    server.command[: len(servers.COVIDNETS)] = [clone / ".venv/bin/covidnets"]
+    with server:
         remote = *PREDICT, "--url", server.url
         assert classified(venv(*remote, "--output=remote")) == SLICES
         refused = venv(*remote, "--output=refused", "--dicom", check=False)
@@ -90,9 +93,9 @@ def test_the_client_wheel_calls_a_server_with_numpy_2(home, clone, venv):
 
 def test_both_builds_install_from_a_git_url(home, clone, venv):
     venv("pip", "uninstall", "--yes", "covidnets")
-    venv("pip", "install", f"covidnets @ git+{ROOT.as_uri()}#subdirectory=client")
+    venv("pip", "install", f"covidnets @ {GIT_URL}#subdirectory=client")
     assert venv("covidnets", "--version").stdout.endswith("+client\n")
-    venv("pip", "install", f"covidnets[triton] @ git+{ROOT.as_uri()}")
+    venv("pip", "install", f"covidnets[triton] @ {GIT_URL}")
     assert_serves_as_the_clone_does(home, clone, venv)
 
 

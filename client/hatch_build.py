@@ -13,7 +13,7 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 ROOT = Path(__file__).parents[1]
 WHOLE = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 EXTRAS = ("dicom-output", "listen")
-LEFT_OUT = ("kernels", "model_repository", "training")
+LEFT_OUT = ("kernels", "model_repository")
 SUFFIXES = (".py", ".pyi", ".typed", ".html", ".css", ".js")
 
 

@@ -91,7 +91,8 @@ def test_the_smallest_extra_that_helps_is_named(monkeypatch, absent, asked, name
 
 
 def test_a_remote_caller_needs_nothing_of_the_server_or_of_unix(server, tmp_path):
-    absent = "cv2 onnx platformdirs psutil safetensors torch covidnets.engines covidnets.repository"
+    absent = "cv2 onnx platformdirs psutil safetensors torch"
+    absent += " covidnets.engines._kernels covidnets.model_repository"
     code = f"""
 import os, signal, sys
 sys.modules.update(dict.fromkeys("fcntl resource {absent}".split()))
