@@ -70,7 +70,8 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         help=f"default: {' '.join(networks)}",
     )
     add("--recipe", choices=["default", "paper"], default=recipe, help=f"default: {recipe}")
-    add("--epochs", type=_epochs, metavar="N", help="whole or not (default: the recipe's)")
+    add("--epochs", type=_number, metavar="N", help="whole or not (default: the recipe's)")
+    add("--learning-rate", type=_number, metavar="RATE", help="default: the recipe's")
     add("--batch-size", type=positive, metavar="N", help="default: the recipe's")
     add(
         "--canvas",
@@ -111,8 +112,8 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
     return parser
 
 
-def _epochs(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+def _number(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-\d+)?", text) or not float(text):
         raise ArgumentTypeError(f"{text!r} is not a number above 0")
     # A run is known by its settings as text, so 12 and 12.0 must read alike.
     return int(number) if (number := float(text)).is_integer() else number
@@ -190,6 +191,7 @@ def _settings(options: Namespace) -> "Settings":
     if starts:
         recipe = recipe.for_fine_tuning()
         canvas = canvas if options.canvas else Checkpoint.load(starts[0]).canvas
+    recipe = replace(recipe, learning_rate=options.learning_rate or recipe.learning_rate)
     return Settings(
         recipe,
         options.networks,

@@ -6,10 +6,9 @@ from PIL import Image
 
 from covidnets.client.results import SliceResult, StudyResult
 from covidnets.errors import RefusedError
-from covidnets.protocol import ModelInfo
+from covidnets.protocol import HEALTHY, ModelInfo
 from covidnets.scans.reading import Slice, read_slice
 
-HEALTHY = "healthy"
 OPACITY_CAVEAT = "The opacity estimate was learnt from COVID-19 only."
 TINT = (255, 96, 0)
 FULL_TINT = 0.55
