@@ -20,16 +20,13 @@ from benchmarks.plain_reading import SIZE, with_pydicom_and_scipy
 from covidnets.imaging.prepare import prepare
 from covidnets.scans.reading import read_slice
 from covidnets.scans.slices import lung_window
-from covidnets.scans.sources import sources_in
 from tests import samples as scans
 
 STORAGE = {"uncompressed": "explicit", "jpeg-lossless": "jpeg-lossless"}
 
 
 def with_covidnets(data):
-    """The client's work and the server's together."""
-    (source,) = sources_in("slice", data)
-    return prepare(read_slice(source.read()), SIZE).canvas
+    return prepare(read_slice(data), SIZE).canvas
 
 
 PIPELINES = {"covidnets": with_covidnets, "pydicom+scipy": with_pydicom_and_scipy}

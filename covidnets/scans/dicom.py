@@ -202,7 +202,7 @@ class _PixelData:
     span: Span
     count: int
 
-    def read(self, frame: Frame, index: int, files: OpenFiles) -> bytes:
+    def read(self, frame: Frame, index: int, files: OpenFiles) -> Frame:
         if self.count > 1:
             pixels = files.keep(self.file, partial(self._open, frame))(index)
         elif self.file.packed:  # Its checksum lies at its end.
@@ -212,8 +212,8 @@ class _PixelData:
             with self.file.open(files) as stream:
                 pixels = self._reader(stream, frame)(index)
         if self.span[1] != UNDEFINED_LENGTH:
-            return replace(frame, pixels=pixels).encode()
-        return replace(frame, is_compressed=True, pixels=without_metadata(pixels)).encode()
+            return replace(frame, pixels=pixels)
+        return replace(frame, is_compressed=True, pixels=without_metadata(pixels))
 
     @contextmanager
     def _open(self, frame: Frame, file: File, files: OpenFiles) -> Iterator[Callable[[int], bytes]]:

@@ -4,7 +4,8 @@ import re
 from enum import Enum
 
 HEAD_BYTES = 540
-FRAME_SIGNATURE = b"\x89covidnets frame 1\n"
+# A frame is sent as a MessagePack pair, of this name and its fields.
+FRAME_NAME = "covidnets frame 1"
 
 
 class Format(Enum):
@@ -27,7 +28,7 @@ UNKNOWN = "not a DICOM, NIfTI, NRRD, MetaImage, PNG, JPEG, TIFF, BMP or WebP fil
 
 # DICOM comes early, because its preamble may hold a TIFF header.
 _PATTERNS = {
-    Format.FRAME: re.escape(FRAME_SIGNATURE),
+    Format.FRAME: rb"\x92\xb1" + FRAME_NAME.encode(),
     # Without a preamble, files start with an element of group 0, 2 or 8, in either byte order.
     Format.DICOM: rb"(?:.{128})?DICM|\0\0\0\0\x04\0\0\0.{4}\0\0"
     rb"|(?:[\x02\x08]\0[\0-\x60]\0|\0[\x02\x08]\0[\0-\x60])(?:[A-Z]{2}|.\0\0\0|\0\0\0.)",

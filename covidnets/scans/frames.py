@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, msgpack
 from covidnets.errors import SkippedError
 from covidnets.scans import limits
 from covidnets.scans.codestreams import decompress
-from covidnets.scans.formats import FRAME_SIGNATURE
+from covidnets.scans.formats import FRAME_NAME
 from covidnets.scans.guard import damaged
 from covidnets.scans.slices import Plane, Slice, Values
 from covidnets.scans.values import Scale, checked_scale, find_scale
@@ -42,10 +42,10 @@ class Frame(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def decode(cls, data: bytes) -> "Frame":
-        return msgpack.decode(memoryview(data)[len(FRAME_SIGNATURE) :], type=cls)
+        return _DECODER.decode(data)[1]
 
     def encode(self) -> bytes:
-        data = FRAME_SIGNATURE + msgpack.encode(self)
+        data = msgpack.encode((FRAME_NAME, self))
         limits.check_slice_bytes(len(data))
         return data
 
@@ -69,3 +69,6 @@ class Frame(Struct, frozen=True, omit_defaults=True):
         if values.size != self.shape[0] * self.shape[1]:
             raise damaged("pixel data")
         return values.reshape(self.shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+_DECODER = msgpack.Decoder(tuple[str, Frame])

@@ -25,13 +25,13 @@ _MAX_CHUNKS = 100_000
 _ANIMATION = "the picture is an animation: save each slice as a file of its own"
 
 
-def for_server(data: bytes, kind: Format) -> bytes:
+def for_server(data: bytes, kind: Format) -> Frame | bytes:
     """Only the pixels. Upright PNG and JPEG files, by far the commonest, stay compressed."""
     if kind in (Format.PNG, Format.JPEG):
         bare, orientation = _bare(data, kind)
         if orientation == 1:
             return bare
-    return decode_picture(data, kind).encode()
+    return decode_picture(data, kind)
 
 
 def decode_picture(data: bytes, kind: Format) -> Frame:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError
 from covidnets.scans import limits
@@ -23,12 +24,13 @@ def read_slice(data: bytes) -> Slice:
     Raises SkippedError for what is sound but no axial CT slice, and BadInputError for the rest.
     """
     limits.check_slice_bytes(len(data))
-    if recognise(data[:HEAD_BYTES]) is Format.GZIP:
+    if (kind := recognise(data[:HEAD_BYTES])) is Format.GZIP:
         with guarded(Format.GZIP.value):
             data = read_whole(File.of("", data).unpacked(), OpenFiles())
+        kind = recognise(data[:HEAD_BYTES])
     if not data:
         raise BadInputError("the file is empty")
-    if (kind := recognise(data[:HEAD_BYTES])) is None:
+    if kind is None:
         raise SkippedError(UNKNOWN) if data.strip(b"\0") else BadInputError("the file is all zeros")
     if kind in (Format.ZIP, Format.GZIP):
         raise BadInputError("the file is an archive: split it first, as the client does")
@@ -42,7 +44,7 @@ def read_slice(data: bytes) -> Slice:
         if isinstance(read, RefusedError):
             raise read
         study, series = header.study_uid[:128] or None, header.series_uid[:128] or None
-        return replace(Frame.decode(read(files)).show(), study=study, series=series)
+        return replace(cast(Frame, read(files)).show(), study=study, series=series)
 
 
 def split(file: File, kind: Format, files: OpenFiles) -> list[Part]:

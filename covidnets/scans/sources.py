@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 from covidnets.errors import BadInputError, RefusedError, SkippedError, UsageError
 from covidnets.scans import limits
 from covidnets.scans.formats import HEAD_BYTES, UNKNOWN, VOLUMES, Format, recognise
+from covidnets.scans.frames import Frame
 from covidnets.scans.guard import as_refusal, guarded
 from covidnets.scans.header import NO_HEADER, Header
 from covidnets.scans.reading import split
@@ -226,7 +227,7 @@ class _Lister:
 
 
 def _read(
-    read: Callable[[OpenFiles], bytes] | RefusedError,
+    read: Callable[[OpenFiles], Frame | bytes] | RefusedError,
     what: str,
     disks: Sequence[DiskFile],
     files: OpenFiles,
@@ -235,7 +236,8 @@ def _read(
         raise as_refusal(read)
     try:
         with guarded(what):
-            return read(files)
+            found = read(files)
+        return found if isinstance(found, bytes) else found.encode()
     except Exception as error:
         raise as_refusal(error) from None
     finally:

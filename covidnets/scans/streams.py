@@ -16,6 +16,7 @@ from isal import igzip, isal_zlib  # They unpack in half of zlib's time.
 
 from covidnets.errors import BadInputError, RefusedError
 from covidnets.scans import limits
+from covidnets.scans.frames import Frame
 from covidnets.scans.guard import as_refusal, guarded
 from covidnets.scans.header import NO_HEADER, Header
 
@@ -103,9 +104,9 @@ class File:
 
 
 class Part(NamedTuple):
-    """One slice of a file. `read` encodes it for the server, unless it is known to be refused."""
+    """One slice of a file. `read` gives what the server needs, unless it is known to be refused."""
 
-    read: Callable[["OpenFiles"], bytes] | RefusedError
+    read: Callable[["OpenFiles"], Frame | bytes] | RefusedError
     header: Header = NO_HEADER
     data_file: File | None = None  # if the pixels lie in another file
 

@@ -13,6 +13,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 from covidnets.errors import BadInputError
 from covidnets.scans import limits
 from covidnets.scans.codestreams import JpegHeader
+from covidnets.scans.frames import Frame
 from covidnets.scans.guard import damaged
 from covidnets.scans.pictures import ORIENTATION, as_frame
 from covidnets.scans.streams import File, OpenFiles, Part, open_seekable, read_exactly
@@ -43,7 +44,7 @@ def _open(file: File, files: OpenFiles) -> Iterator[Any]:
         yield tiff
 
 
-def _read_page(file: File, index: int, files: OpenFiles) -> bytes:
+def _read_page(file: File, index: int, files: OpenFiles) -> Frame:
     tiff = files.keep(file, _open)
     page = tiff.pages[index]
     _check(page, tiff)
@@ -64,7 +65,7 @@ def _read_page(file: File, index: int, files: OpenFiles) -> bytes:
         values = (values[..., :3] * (values[..., 3:] / np.iinfo(values.dtype).max)).astype(
             values.dtype
         )
-    return as_frame(values, page.tags.valueof(ORIENTATION, 1)).encode()
+    return as_frame(values, page.tags.valueof(ORIENTATION, 1))
 
 
 def _check(page: Any, tiff: Any) -> None:

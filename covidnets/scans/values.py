@@ -161,14 +161,15 @@ def _signs(slices: Sequence[Values], claimed: Scale) -> Iterator[Scale]:
 
     def impossible(scale: Scale) -> int:
         low, high = ((end - scale.intercept) / scale.slope for end in (_BELOW_AIR, _ABOVE_METAL))
-        stored = map(scale.stored, slices)
         return sum(
-            np.count_nonzero((each < low) | (each > high))
-            for each in stored
-            if each.min() < low or each.max() > high
+            np.count_nonzero((each < low) | (each > high)) for each in map(scale.stored, slices)
         )
 
-    if could_wrap and (count := impossible(claimed)) and impossible(wrapped) < count:
+    stored = map(claimed.stored, slices if could_wrap else ())
+    ends = [end for each in stored for end in (each.min(), each.max())]
+    units = (float(end) * claimed.slope + claimed.intercept for end in ends)
+    is_possible = all(_BELOW_AIR <= each <= _ABOVE_METAL for each in units)
+    if not is_possible and impossible(wrapped) < impossible(claimed):
         yield wrapped
     yield claimed
 

@@ -155,12 +155,12 @@ def _parts(
             require_upright(greys, grid.is_placeholder)
             yield lambda index: window(read(index))
 
-    def encode(index: int, files: OpenFiles) -> bytes:
-        return Frame.of(files.keep(data, open_greys)(index), grid.plane_of(index)).encode()
+    def frame(index: int, files: OpenFiles) -> Frame:
+        return Frame.of(files.keep(data, open_greys)(index), grid.plane_of(index))
 
     planes = map(grid.plane_of, range(grid.count))
     headers = (Header(thickness=plane.thickness, position=plane.position) for plane in planes)
-    return [Part(partial(encode, index), header, data) for index, header in enumerate(headers)]
+    return [Part(partial(frame, index), header, data) for index, header in enumerate(headers)]
 
 
 def _find_window(sample: list[Values], claimed: Scale) -> Callable[[Values], Values]:
