@@ -1,5 +1,6 @@
 """Builds the fused-cpu engine: picks a kernel for each step of the plan and packs its weights."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from covidnets.engines.cpu_network import (
     PackedNetwork,
     Shape,
 )
+from covidnets.engines.fused_cpu import variants
 from covidnets.engines.plan import (
     Activation,
     Conv,
@@ -30,14 +32,18 @@ from covidnets.errors import ExportError
 from covidnets.export.packing import balancing_gains, int8_panels, int16_panels, winograd_columns
 from covidnets.export.samples import sample_rows
 
+log = logging.getLogger(__name__)
 Lowered = tuple[KernelCall, dict[str, NDArray[Any]]]
 
 # Winograd with stride 2 has nine times the weights. For fewer pixels, fetching them is the slower.
 _FEW_PIXELS = 256
 _SIGNED_ZERO = 128
+_MULTIPLY_BYTES = "avx512", "dotprod"
 
 
 def build(model: onnx.ModelProto, path: Path, int8: bool = False) -> None:
+    if int8 and variants()[0] not in _MULTIPLY_BYTES:
+        log.warning("this processor has no 8-bit dot product, so the default precision is faster")
     lower(compile_plan(model), int8).save(path)
 
 

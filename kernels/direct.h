@@ -7,7 +7,7 @@ namespace covidnets {
 namespace {
 namespace direct {
 
-constexpr int kBlock = 128;  // pixels that share each pass over the weights
+constexpr int kBlock = 64;  // pixels that share each pass over the weights; twice as many in 8 bits
 
 int depth_of(const KernelCall& call) { return call.size * call.size * call.source.channels; }
 
@@ -15,8 +15,9 @@ int depth_of(const KernelCall& call) { return call.size * call.size * call.sourc
 size_t spare_floats(const KernelCall& call) { return size_t(2 * kRows) * depth_of(call); }
 
 Split split(const KernelCall& call, int threads) {
-  return split_product(call.target.height * call.target.width, call.target.channels, kBlock,
-                       threads, spare_floats(call) + row_offset<Int16>(kBlock, depth_of(call)));
+  return split_product(call.target.height * call.target.width, call.target.channels,
+                       kBlock * 16 / call.bits, threads,
+                       spare_floats(call) + row_offset<Int16>(kBlock, depth_of(call)));
 }
 
 // Reads a pixel of the source as the convolution sees it.

@@ -3,13 +3,13 @@
 The file states shapes only. Every offset is worked out from them, here or in `cpu_memory`.
 """
 
-import json
 import zlib
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -85,6 +85,9 @@ class KernelCall(NamedTuple):
         return {name: 4 * count + -4 * count % CACHE_LINE for name, count in words.items()}
 
 
+_Layout = tuple[tuple[Shape, ...], tuple[KernelCall, ...], bool]
+
+
 @dataclass(frozen=True)
 class PackedNetwork:
     """The first buffer is the canvas, and the last holds the activation maps."""
@@ -142,7 +145,7 @@ class PackedNetwork:
             _require(call.residual.channels == call.target.channels, "residual size")
 
     def save(self, path: Path) -> None:
-        layout = json.dumps([self.buffers, self.calls, self.opacity])
+        layout = msgspec.json.encode([self.buffers, self.calls, self.opacity]).decode()
         metadata = {
             _METADATA_KEY: str(FORMAT_VERSION),
             "layout": layout,
@@ -160,12 +163,11 @@ class PackedNetwork:
                 _require(file.get_slice("parameters").get_dtype() == "U8", "type of parameters")
                 parameters = file.get_tensor("parameters")
             _require(metadata["crc32"] == _checksum(metadata["layout"], parameters), "checksum")
-            buffers, calls, opacity = json.loads(metadata["layout"])
-            shapes = tuple(Shape(*_integers(buffer)) for buffer in buffers)
-            return cls(shapes, tuple(_parsed(*call) for call in calls), parameters, bool(opacity))
+            buffers, calls, opacity = msgspec.json.decode(metadata["layout"], type=_Layout)
+            return cls(buffers, calls, parameters, opacity)
         except OSError as error:
             raise EngineError(f"cannot read the engine {path}: {error}") from error
-        except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
+        except (SafetensorError, LookupError, ValueError, msgspec.DecodeError) as error:
             raise EngineError(
                 f"{path} is not a whole fused-cpu engine ({error}): export it again"
             ) from error
@@ -178,28 +180,3 @@ def _require(condition: bool, what: str) -> None:
 
 def _checksum(layout: str, parameters: NDArray[np.uint8]) -> str:
     return str(zlib.crc32(parameters.data, zlib.crc32(layout.encode())))
-
-
-def _integers(values: list[int]) -> list[int]:
-    _require(all(isinstance(value, int) for value in values), "number")
-    return values
-
-
-def _parsed(
-    kind: int, source: list[int], target: list[int], residual: list[int] | None, *settings: int
-) -> KernelCall:
-    size, stride, padding, activation, pool, relu, bits, zero = _integers(list(settings))
-    return KernelCall(
-        Kind(kind),
-        Channels(*_integers(source)),
-        Channels(*_integers(target)),
-        None if residual is None else Channels(*_integers(residual)),
-        size,
-        stride,
-        padding,
-        bool(activation),
-        bool(pool),
-        bool(relu),
-        bits,
-        zero,
-    )
