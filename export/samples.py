@@ -73,4 +73,4 @@ def _convolved(x: Weights, weight: Weights, step: Stem | Conv) -> tuple[Weights,
 def _windows(x: Weights, size: int, stride: int, padding: int) -> Weights:
     """[rows, columns, size, size, channels]"""
     padded = np.pad(x, [(padding, padding), (padding, padding), (0, 0)])
-    return np.moveaxis(sliding_window_view(padded, (size, size), (0, 1))[::stride, ::stride], 2, -1)
+    return sliding_window_view(padded, (size, size, x.shape[2]))[::stride, ::stride, 0]

@@ -77,6 +77,7 @@ NOINLINE void gather(Format format, const KernelCall call, const Memory memory, 
       if (++x == width) x = 0, y = min(y + 1, call.target.height - 1);
     }
     format.measure(measured, depth, [=](int r, size_t c) {
+      // The pixel two fours ahead: the early layers' buffers outgrow the L2 cache.
       __builtin_prefetch(from[r] + c + 2 * kRows * read.right);
       const Floats value = read(from[r], c);
       if (activation || pool) store(spare + r * depth + c, value);

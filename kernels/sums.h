@@ -11,7 +11,7 @@ INLINE Words pair(Words low, Words high) {
 #if LANES == 16
   return (Words)_mm512_mask_blend_epi16(0xaaaaaaaa, (Native)low, (Native)(high << 16));
 #elif LANES == 8
-  return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+  return (Words)_mm256_blend_epi16((Native)low, (Native)(high << 16), 0xaa);
 #else
   return (low & 0xffff) | high << 16;
 #endif
@@ -47,8 +47,8 @@ struct PairSums {
   static INLINE Words terms(Words, Words) { return Words{}; }
   INLINE void start(Words) { first = second = Ints{}; }
   INLINE void add(Words x0, Words x1, Words w0, Words w1) {
-    first = (Ints)_mm512_dpwssd_epi32((Native)first, (__m512i)x0, (__m512i)w0);
-    second = (Ints)_mm512_dpwssd_epi32((Native)second, (__m512i)x1, (__m512i)w1);
+    first = (Ints)_mm512_dpwssd_epi32((Native)first, (Native)x0, (Native)w0);
+    second = (Ints)_mm512_dpwssd_epi32((Native)second, (Native)x1, (Native)w1);
   }
   INLINE Words total() const { return (Words)first + (Words)second; }
 };
