@@ -1,4 +1,4 @@
-"""The digest of the code, in an edited copy of it."""
+"""The digest of the code, in an edited copy that is laid out as a wheel is."""
 
 import shutil
 
@@ -9,19 +9,21 @@ from covidnets import software
 
 @pytest.fixture
 def changed_by(tmp_path, monkeypatch):
-    top = software._TOP
-    for folder in ("covidnets", "export", "kernels", "model_repository"):
-        ignored = shutil.ignore_patterns("weights", "versions", "__pycache__", "*.so")
-        shutil.copytree(top / folder, tmp_path / folder, symlinks=True, ignore=ignored)
-    copies = [tmp_path / "covidnets", tmp_path]
-    monkeypatch.setattr(software, "_CODE", dict(zip(copies, software._CODE.values(), strict=True)))
+    ignored = shutil.ignore_patterns("weights", "versions", "current", "__pycache__", "*.so")
+    copy = tmp_path / "covidnets"
+    shutil.copytree(software._PACKAGE, copy, ignore=ignored)
+    for folder in ("export", "kernels", "model_repository"):
+        shutil.copytree(software._TOP / folder, copy / folder, ignore=ignored, dirs_exist_ok=True)
+    in_checkout = software.software_digest()
+    monkeypatch.setattr(software, "_PACKAGE", copy)
+    monkeypatch.setattr(software, "_TOP", copy)
     digest = software.software_digest.__wrapped__
-    assert digest() == software.software_digest(), "where the code lies does not matter"
+    assert digest() == in_checkout, "where the code lies does not matter"
 
     def changed_by(name, before, after):
-        original, digests = (tmp_path / name).read_text(), set()
+        original, digests = (copy / name).read_text(), set()
         for addition in (before, after):
-            (tmp_path / name).write_text(original + addition)
+            (copy / name).write_text(original + addition)
             digests.add(digest())
         return len(digests) > 1
 
@@ -37,12 +39,12 @@ def changed_by(tmp_path, monkeypatch):
         "export/packing.py",
         "export/rewrites.py",
         "model_repository/preprocess/config.pbtxt",
-        "covidnets/engines/fused_gpu/kernels.py",
-        "covidnets/imaging/canvas.py",
-        "covidnets/scans/dicom.py",
-        "covidnets/server/steps/combine.py",
-        "covidnets/verdict/rule.py",
-        "covidnets/probability.py",
+        "engines/fused_gpu/kernels.py",
+        "imaging/canvas.py",
+        "scans/dicom.py",
+        "server/steps/combine.py",
+        "verdict/rule.py",
+        "probability.py",
     ],
 )
 def test_code_behind_an_answer_counts_but_its_comments_do_not(changed_by, name):
@@ -66,7 +68,7 @@ def test_code_behind_an_answer_counts_but_its_comments_do_not(changed_by, name):
         ("export/packing.py", "x = 4 // 1", "x = 4 // 2", True),
         ("export/packing.py", "if x:\n    y\nz", "if x:\n    y\n    z", True),
         ("kernels/quantise.h", "#define A 1", "#define A 2", True),
-        ("covidnets/commands/main.py", "x = 1", "x = 2", False),
+        ("commands/main.py", "x = 1", "x = 2", False),
     ],
 )
 def test_comments_are_told_from_code(changed_by, name, before, after, counts):
