@@ -34,7 +34,7 @@ def changed_by(tmp_path, monkeypatch):
     "name",
     [
         "kernels/quantise.h",
-        "kernels/network.cpp",
+        "kernels/runner.cpp",
         "kernels/kernels.cmake",
         "export/packing.py",
         "export/rewrites.py",
