@@ -90,8 +90,6 @@ def predict(server, path, capsys):
 def test_files_to_json_against_the_bare_engines(
     benchmark, inputs, served_ms, tmp_path, capsys, model
 ):
-    if not all(path.exists() for path in MODELS[model]):
-        pytest.skip(f"the {model} model's weights are not here")
     root = tmp_path / "repository"
     exported = run("export", f"--model={model}", "--engine=fused-cpu", "--repository", root)
     assert exported.returncode == 0, exported.stderr

@@ -152,9 +152,11 @@ class RemoteClient:
                     answers = []
             raise
 
-    def judge(self, results: Sequence[SliceResult], model: ModelInfo | None) -> list[ExamResult]:
+    def judge(
+        self, results: Sequence[SliceResult], model: ModelInfo | None, per_folder: bool = False
+    ) -> list[ExamResult]:
         """The exams among slices that `model` has answered. It reads no source."""
-        return Judge(self._transport)(results, model).exams
+        return Judge(self._transport)(results, model, per_folder=per_folder).exams
 
     def served_model(self) -> ModelInfo | None:
         """The model that answers now. It names itself even when it refuses a file."""

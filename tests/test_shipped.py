@@ -1,16 +1,18 @@
 """The shipped weights, as a new user meets them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from covidnets import Client
-from covidnets.networks.checkpoint import load_ensemble
+from covidnets.export.publish import export
+from covidnets.networks.checkpoint import Checkpoint
 from covidnets.repository import Repository
-from covidnets.training.data.folders import find_folders
-from covidnets.training.data.split_file import read_split
-from covidnets.weights import SHIPPED
+from covidnets.training.data.data_sets import read_data_sets
+from covidnets.training.data.slice_table import read_slice_table
+from covidnets.weights import FOLDER, MODELS, SHIPPED
 from tests.models import pytorch_probabilities
 from tests.servers import run
 
@@ -29,10 +31,45 @@ def test_doctor_finds_this_machine_able_to_serve(shipped):
     assert (result.returncode, "version 1" in result.stdout) == (0, True)
 
 
-def test_the_calibration_kept_to_its_allowances(shipped):
-    measured = Repository(shipped).current().calibration().validation
-    assert measured["studies_uncertain"] <= 0.15 * measured["studies"]
-    assert measured["slices_turned_away"] <= 0.01 * measured["slices"]
+@pytest.fixture(scope="module", params=MODELS)
+def client(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp(request.param)
+    export(Repository(root), MODELS[request.param], "fused-cpu")
+    with Client(repository=root) as client:
+        yield client
+
+
+def test_patients_that_were_not_trained_on_are_told_apart(client, real_data):
+    """Always giving one answer would score a third, and the screen must not make that easier."""
+    entries = read_slice_table(real_data / "outside/slices.csv")
+    held_out = [it.folder for it in entries if it.fold == 0 and it.folder.source == "cc-ccii"]
+    for label in ("covid", "healthy", "other"):
+        folders = [folder.path for folder in held_out if folder.label == label][:6]
+        prediction = client.predict(folders, study_per_folder=True)
+        assert np.mean([each.label == label for each in prediction.slices]) > 0.75
+        assert [study.label for study in prediction.studies].count(label) >= 5
+
+
+def test_opacity_follows_the_radiologists_estimates(client, real_data):
+    entries = read_slice_table(real_data / "outside/slices.csv")
+    marks = [
+        it.folder.marks for it in entries if it.fold == 0 and it.folder.source == "per-covid-19"
+    ]
+    wanted = {str(path): mark.opacity_percent for each in marks for path, mark in each.items()}
+    slices = [each for each in client.predict(list(wanted)[::3]).slices if each.label]
+    found, estimates = np.array([(each.opacity_percent, wanted[each.path]) for each in slices]).T
+    best_constant = np.abs(estimates - np.median(estimates)).mean()
+    assert np.abs(found - estimates).mean() < best_constant / 2
+
+
+def test_scanner_series_get_their_verdicts_but_a_clear_part_of_one_does_not(client, real_data):
+    root = real_data / "dicom/covid-ct-md"
+    verdicts = {Path(study.path).name: study.label for study in client.predict(root).studies}
+    assert (verdicts["covid"], verdicts["normal"]) == ("covid", "healthy")
+    assert verdicts["pneumonia"] in ("other", "uncertain")
+    for count in (3, 5):
+        (study,) = client.predict(sorted((root / "covid").iterdir())[:count]).studies
+        assert (study.label, study.complete) == ("uncertain", False)
 
 
 def test_published_slices_are_served_as_pytorch_classifies_them(shipped, real_data):
@@ -42,15 +79,13 @@ def test_published_slices_are_served_as_pytorch_classifies_them(shipped, real_da
     expected = pytorch_probabilities(SHIPPED, [each.source.read() for each in slices])
     assert served == pytest.approx(expected, abs=0.01)
     assert len(slices) == 24
-    assert np.mean([f"/{each.label}" in each.path.lower() for each in slices]) > 0.7
 
 
 def test_the_weights_know_their_training_slices_and_none_is_held_out(real_data):
-    entries = read_split(
-        real_data / "sars-cov-2-ct-split.csv", find_folders(real_data / "sars-cov-2-ct")
-    )
-    checkpoints = load_ensemble(SHIPPED)
-    for entry in entries:
+    data = [real_data / "sars-cov-2-ct", real_data / "outside/slices.csv"]
+    checkpoints = [Checkpoint.load(path) for path in FOLDER.rglob("*.safetensors")]
+    assert len(checkpoints) == 3
+    for entry in read_data_sets(data, [real_data / "sars-cov-2-ct-split.csv"]):
         first = next(entry.folder.readable()).digest
         for checkpoint in checkpoints:
             assert (first in checkpoint.training_slices) == (not entry.test and entry.fold != 0)

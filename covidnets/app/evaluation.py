@@ -122,7 +122,8 @@ def _classify_folders(
         verdicts = found.studies
         if any(mark.position is not None for mark in entry.folder.marks.values()):
             placed = [_placed(each, entry.folder.mark_of(each.source)) for each in found.slices]
-            verdicts = [study for exam in client.judge(placed, model) for study in exam.studies]
+            exams = client.judge(placed, model, per_folder=True)
+            verdicts = [study for exam in exams for study in exam.studies]
         outcome = partial(Outcome, entry.who, classes_allowed(entry.folder.label, model.classes))
         # A folder whose slices were all refused has no study, and counts as wrong.
         outcomes = [outcome(each.label, each.probabilities) for each in verdicts]

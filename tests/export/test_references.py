@@ -51,8 +51,6 @@ def test_the_references_are_what_pytorch_says_today(path):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_each_shipped_model_is_exported_and_gated_without_torch(tmp_path, model):
-    if not MODELS[model][0].exists():
-        pytest.skip(f"the {model} model's weights are not here")
     checkpoints = checkpoints_in(MODELS[model])
     version = export_without_torch(tmp_path, "--model", model)
     assert [member.weights_sha256 for member in version.model.members] == [

@@ -215,6 +215,7 @@ def test_evaluate_reports_each_source_apart(data, table, pooled, tmp_path, capsy
     assert list(south["studies"]["called"]) == ["healthy or other"]
     assert (south["opacity_error"], folders["studies"]["count"]) == (None, 3)
     assert (report["slices"]["count"], len(report["cases"])) == (12, 7)
+    assert all(case["label"] for case in report["cases"]), "pictures with positions too"
     assert "south healthy or other" in capsys.readouterr().out
 
 
