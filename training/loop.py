@@ -127,7 +127,7 @@ class _AllOutputs(nn.Module):
         self.network = network
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        features = quick_features(self.network, images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        features = quick_features(self.network, images.flatten(0, 1)).view(*images.shape[:2], -1)
         opacity = self.network.opacity
         return self.network.classifier(features), opacity(features)[..., 0] if opacity else None
 

@@ -115,7 +115,8 @@ def _classify_folders(
     client: RemoteClient, model: ModelInfo, entries: Sequence[Entry]
 ) -> tuple[dict[str, SliceResult], list[tuple[Entry, Outcome]]]:
     """Whole folders are sent, since slices beyond the lungs show that a scan is complete."""
-    results, studies = {}, []
+    results: dict[str, SliceResult] = {}
+    studies = []
     for entry in tqdm(entries, unit=" folders", disable=None, leave=False):
         found = _classify(client, model, list(entry.folder.sources()))
         results |= {each.path: each for each in found.slices}

@@ -67,7 +67,7 @@ def evaluate(
         "cases": cases,
         "labels_without_scans": missing,
     }
-    rows = [["patient", "accession", "truth", "verdict", "", "open"]] + [
+    rows: list[list[Any]] = [["patient", "accession", "truth", "verdict", "", "open"]] + [
         [
             *(case[name] for name in ("patient_id", "accession_number", "truth", "label")),
             ("right" if case["right"] else "MISS") + ", not counted" * (not case["counted"]),

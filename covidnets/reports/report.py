@@ -17,7 +17,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from covidnets.client.results import SliceResult, StudyResult
-from covidnets.protocol import ModelInfo
+from covidnets.protocol import HEALTHY, ModelInfo
 from covidnets.reports import overlay
 from covidnets.reports.formats import NOTICE
 from covidnets.text import printable
@@ -79,8 +79,8 @@ def _to_show(study: StudyResult) -> Sequence[SliceResult]:
     """Every slice, or in a very long series the most suspicious of each short run."""
 
     def suspicion(result: SliceResult) -> tuple[bool, float]:
-        unexpected = result.label not in (None, overlay.HEALTHY, study.leading_class)
-        return unexpected, 1 - (result.probabilities or {}).get(overlay.HEALTHY, 0.5)
+        unexpected = result.label not in (None, HEALTHY, study.leading_class)
+        return unexpected, 1 - (result.probabilities or {}).get(HEALTHY, 0.5)
 
     run = -(-len(study.slices) // _MOST_PICTURES)
     starts = range(0, len(study.slices), run)
@@ -102,7 +102,7 @@ def _entry(result: SliceResult, study: StudyResult, model: ModelInfo) -> dict[st
     }
     if result.status != "ok":
         return entry | {"mark": "skipped", "reason": result.reason}
-    diseases = [name for name in model.classes if name != overlay.HEALTHY]
+    diseases = [name for name in model.classes if name != HEALTHY]
     tints = {name: overlay.evidence(result, name, model) for name in diseases}
     if result.opacity_map is not None:
         tints[""] = overlay.tint_of(result.opacity_map)

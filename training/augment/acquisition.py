@@ -112,7 +112,7 @@ def _moved(
 ) -> Tensor:
     """Another build, position and crop. The slice fills the shares `high` and `wide` of it."""
     height, width = images.shape[2:]
-    aspect = draws.uniform(*map(math.log, _ASPECTS)).exp()
+    aspect = draws.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])).exp()
     wider = (aspect * high * height / (wide * width)).clamp(1 / _MOST_RESHAPING, _MOST_RESHAPING)
     wider = torch.where(draws.chance(settings.reshape), wider, 1)
     wider = wider * (1 + settings.stretch) ** draws.uniform(-1, 1)

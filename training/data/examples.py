@@ -58,12 +58,12 @@ class Examples:
 
     @property
     def sources(self) -> NDArray[np.str_]:
-        return np.array([entry.folder.source for entry in self.entries])[self.studies.numpy()]
+        return np.array([self.entries[study].folder.source for study in self.studies.tolist()])
 
     @property
     def people(self) -> NDArray[np.intp]:
-        names = [entry.who for entry in self.entries]
-        return np.unique(names, return_inverse=True)[1][self.studies.numpy()]
+        names = [self.entries[study].who for study in self.studies.tolist()]
+        return np.unique(names, return_inverse=True)[1]
 
     def rows_by_study(self) -> list[NDArray[np.intp]]:
         return [np.flatnonzero(self.studies == study) for study in range(len(self.entries))]
@@ -73,7 +73,8 @@ def load_examples(
     entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize, purpose: str
 ) -> Examples:
     studies: dict[object, int] = {}
-    rows, facts, owners = [], [], []
+    owners: list[Entry] = []
+    rows, facts = [], []
     for entry in tqdm(
         entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
     ):
