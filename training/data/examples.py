@@ -15,6 +15,7 @@ from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.prepare import Prepared
 from covidnets.protocol import HEALTHY
 from covidnets.scans.slices import Slice
+from covidnets.training.data.folders import Mark
 from covidnets.training.data.labels import classes_allowed, right_answers
 from covidnets.training.data.split_file import Entry
 
@@ -63,7 +64,7 @@ class Examples:
     @property
     def people(self) -> NDArray[np.intp]:
         names = [self.entries[study].who for study in self.studies.tolist()]
-        return np.unique(names, return_inverse=True)[1]
+        return np.searchsorted(np.unique(names), names)
 
     def rows_by_study(self) -> list[NDArray[np.intp]]:
         return [np.flatnonzero(self.studies == study) for study in range(len(self.entries))]
@@ -72,9 +73,8 @@ class Examples:
 def load_examples(
     entries: Sequence[Entry], classes: Sequence[str], size: CanvasSize, purpose: str
 ) -> Examples:
-    studies: dict[object, int] = {}
-    owners: list[Entry] = []
-    rows, facts = [], []
+    studies: dict[tuple[Entry, str | None], int] = {}
+    rows, slices, crops, digests = [], [], [], set()
     for entry in tqdm(
         entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
     ):
@@ -82,40 +82,36 @@ def load_examples(
         for _, mark, found in entry.folder.slices(size) if classes_allowed(label, classes) else ():
             if not found or not (right := right_answers(label, mark.shows_disease, classes)):
                 continue
-            if (study := studies.setdefault((entry.folder, found.scan), len(studies))) == len(
-                owners
-            ):
-                owners.append(entry)
-            clear = right == (HEALTHY,)
-            in_bag = HEALTHY in classes and not clear and mark.shows_disease is None
-            percent = (
-                (0 if clear else np.nan) if mark.opacity_percent is None else mark.opacity_percent
-            )
-            prepared, answers = found.prepared, [name in right for name in classes]
-            targets = answers, study if in_bag else -1, np.float32(percent / 100)
+            study = studies.setdefault((entry, found.scan), len(studies))
+            prepared, targets = found.prepared, _targets(right, mark, study, classes)
             rows.append((prepared.canvas, astuple(prepared.box), study, *targets))
-            facts.append(
-                (
-                    replace(found.slice, grey=_NO_PIXELS),
-                    replace(prepared, canvas=_NO_PIXELS),
-                    found.digest,
-                )
-            )
+            slices.append(replace(found.slice, grey=_NO_PIXELS))
+            crops.append(replace(prepared, canvas=_NO_PIXELS))
+            digests.add(found.digest)
     shown = {name for row in rows for name, right in zip(classes, row[3], strict=True) if right}
     if missing := set(classes) - shown:
         raise DataError(f"the {purpose} folders hold no slices of {', '.join(sorted(missing))}")
     canvases, boxes, numbers, answers_by_row, bags, opacity = (
         torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)
     )
-    slices, crops, digests = zip(*facts, strict=True)
     return Examples(
         canvases,
         boxes,
         Targets(answers_by_row, bags, opacity, torch.zeros(answers_by_row.shape)),
         numbers,
-        tuple(owners),
-        slices,
-        crops,
+        tuple(entry for entry, _ in studies),
+        tuple(slices),
+        tuple(crops),
         frozenset(digests),
         tuple(classes),
     )
+
+
+def _targets(
+    right: tuple[str, ...], mark: Mark, study: int, classes: Sequence[str]
+) -> tuple[list[bool], int, np.float32]:
+    clear = right == (HEALTHY,)
+    in_bag = HEALTHY in classes and not clear and mark.shows_disease is None
+    if (percent := mark.opacity_percent) is None:
+        percent = 0 if clear else np.nan
+    return [name in right for name in classes], study if in_bag else -1, np.float32(percent / 100)

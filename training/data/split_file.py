@@ -28,7 +28,7 @@ class Entry:
     test: bool
     fold: int | None = None
     # The file's other columns, by which `evaluate` reports subgroups.
-    extra: dict[str, str] = field(default_factory=dict)
+    extra: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def who(self) -> str:
