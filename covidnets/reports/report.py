@@ -164,6 +164,7 @@ def _template() -> jinja2.Template:
     constants = {
         "notice": NOTICE,
         "overlay": overlay,
+        "healthy": HEALTHY,
         "style": Markup(style),
         "script": Markup(script),
         "script_digest": b64encode(hashlib.sha256(script.encode()).digest()).decode(),
