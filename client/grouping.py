@@ -22,6 +22,8 @@ Key = TypeVar("Key", bound=Hashable)
 Slices = list[SliceResult]
 # A GPU's answer for one slice varies by less than this with the batch that it is in.
 _SAME_PROBABILITY = 2e-3
+# Slabs that lie further apart were not one pass, even if some between them are lost.
+_APART_MM = 150
 
 
 def group_exams(results: Sequence[SliceResult], per_folder: bool) -> Iterator[tuple[str, Slices]]:
@@ -70,9 +72,13 @@ def _exam_likeness(source: Source) -> Hashable:
 
 def _series_likeness(source: Source) -> Hashable:
     header = source.header
-    recipe = header.series_description, header.kernel, header.thickness
-    scope = header.geometry if header.series_uid else _exam_likeness(source)
-    return scope, header.series_number, header.phase, recipe
+    return header.geometry if header.series_uid else _exam_likeness(source), _recipe(source)
+
+
+def _recipe(source: Source) -> Hashable:
+    header = source.header
+    name = header.series_number, header.series_description
+    return name, header.phase, header.kernel, header.thickness
 
 
 def _by_identifier(
@@ -104,8 +110,10 @@ def _separate_patients(key: str, exam: Slices) -> Iterator[tuple[str, Slices]]:
 
 
 def _reuses_uids(exam: Slices) -> bool:
-    classified = [each for each in exam if each.status == "ok" and each.source.header.series_uid]
-    for series in _by(classified, lambda each: _series_of(each.source)).values():
+    def claimed_series(result: SliceResult) -> Hashable:
+        return (_series_of if result.source.header.series_uid else _recipe)(result.source)
+
+    for series in _by([each for each in exam if each.status == "ok"], claimed_series).values():
         places = _by(series, _place).values()
         geometries = [{each.source.header.geometry for each in place} for place in places]
         # An oblique series changes the geometry from slice to slice.
@@ -114,23 +122,28 @@ def _reuses_uids(exam: Slices) -> bool:
             for shapes, place in zip(geometries, places, strict=True)
             if len(shapes) == 1 < len(place)
         }
-        if len(steady) > 1:
+        # A lone file may be from a series whose slices all have one number.
+        several = [place for place in places if len(place) > 1]
+        if len(steady) > 1 or _disagree(places, _at) or _disagree(several, _instance):
             return True
-        seen: dict[Hashable, SliceResult] = {}
-        for place in places:
-            levels = _by(place, lambda each: (each.source.header.acquisition_number, _at(each)))
-            for level, (result, *repeats) in levels.items():
-                if not repeats and not _look_alike(seen.setdefault(level, result), result):
-                    return True
+    return False
+
+
+def _disagree(places: Iterable[Slices], level_of: Callable[[SliceResult], Hashable]) -> bool:
+    """Whether two places show different things at one level of one acquisition."""
+    seen: dict[Hashable, SliceResult] = {}
+    for place in places:
+        levels = _by(place, lambda each: (each.source.header.acquisition_number, level_of(each)))
+        for level, (result, *repeats) in levels.items():
+            if not repeats and not _look_alike(seen.setdefault(level, result), result):
+                return True
     return False
 
 
 def _separate_acquisitions(series: Slices) -> list[Slices]:
-    """A step-and-shoot scan numbers each of its slabs, so only those that overlap are apart."""
+    """A step-and-shoot scan numbers each of its slabs, so those that follow on stay together."""
     placed = [each for each in series if _at(each) is not None] or series
-    slabs = _by(
-        placed, lambda each: (each.source.header.acquisition_number, each.source.header.geometry)
-    )
+    slabs = _by(placed, _slab)
     if len(slabs) in (1, _count(placed)):
         return [series]
     scans: list[Slices] = []
@@ -138,7 +151,7 @@ def _separate_acquisitions(series: Slices) -> list[Slices]:
     for slab in sorted(slabs.values(), key=_extent):
         low, high = _extent(slab)
         for index, (last_low, last_high) in enumerate(ends):
-            if last_high - low < min(high - low, last_high - last_low) / 2:
+            if -_APART_MM < last_high - low < min(high - low, last_high - last_low) / 2:
                 scans[index] += slab
                 ends[index] = low, high
                 break
@@ -203,6 +216,15 @@ def _extent(results: Slices) -> tuple[float, float]:
 
 def _at(result: SliceResult) -> float | None:
     return result.record.position
+
+
+def _instance(result: SliceResult) -> int | None:
+    return result.source.header.instance_number
+
+
+def _slab(result: SliceResult) -> Hashable:
+    header = result.source.header
+    return header.acquisition_number, header.series_number, header.kernel, header.geometry
 
 
 def _place(result: SliceResult) -> str:

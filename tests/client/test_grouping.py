@@ -34,7 +34,9 @@ def test_slices_are_grouped_by_series_and_ordered_by_position(client, tmp_path):
 
 def test_folders_share_a_study_unless_they_repeat_it_or_differ_in_study(client, tmp_path):
     for name, first, study in (("a", 0, "1.1"), ("b", 1, "1.1"), ("c", 0, "1.1"), ("d", 9, "1.2")):
-        write_exam(tmp_path / name, positions=(first, first + 2), StudyInstanceUID=study)
+        positions = first, first + 2
+        own = {"StudyInstanceUID": study, "InstanceNumber": positions.__getitem__}
+        write_exam(tmp_path / name, positions=positions, **own)
     for names, expected in (("ab", [[4]]), ("ac", [[2, 2]]), ("ad", [[2], [2]])):
         assert sizes(client.predict([tmp_path / name for name in names])) == expected
 
@@ -64,6 +66,25 @@ def test_nor_are_those_whom_an_anonymiser_made_equal(client, tmp_path, offset):
     assert [exam.path for exam in prediction.exams] == [str(tmp_path / each) for each in "ABC"]
 
 
+@pytest.mark.parametrize("identifiers", [SHARED, NO_UIDS], ids=["equal UIDs", "no UIDs"])
+@pytest.mark.parametrize(("shift", "step"), [(1, 10), (40, 10), (0, 0)])
+def test_nor_those_whose_slices_share_only_their_numbers(
+    client, tmp_path, identifiers, shift, step
+):
+    alike = {"patient": "ANON", "StudyDate": "19000101"} | identifiers
+    for seed, folder in enumerate("AB"):
+        positions = [seed * shift + index * step for index in range(4)]
+        write_exam(tmp_path / folder, positions=positions, seed=seed, **alike)
+    assert sizes(client.predict(tmp_path)) == [[4], [4]]
+
+
+@pytest.mark.parametrize("keyword", ["SeriesNumber", "ConvolutionKernel"])
+def test_interleaved_series_of_one_uid_stay_apart(client, tmp_path, keyword):
+    for seed, name in enumerate("12"):
+        write_exam(tmp_path, "A", range(seed, 40, 10), seed, name, **{keyword: name})
+    assert sizes(client.predict(tmp_path)) == [[4, 4]]
+
+
 @pytest.mark.parametrize(
     ("numbers", "positions", "expected"),
     [
@@ -72,8 +93,9 @@ def test_nor_are_those_whom_an_anonymiser_made_equal(client, tmp_path, offset):
         ((None, None), range(0, 40, 10), [4, 4]),
         ((None, None), range(30, -10, -10), [4, 4]),
         ((1, 2), range(40, 80, 10), [8]),
+        ((1, 2), range(500, 540, 10), [4, 4]),
     ],
-    ids=["repeated", "interleaved", "unnumbered", "reversed", "step and shoot"],
+    ids=["repeated", "interleaved", "unnumbered", "reversed", "step and shoot", "far apart"],
 )
 def test_acquisitions_in_one_series(client, tmp_path, numbers, positions, expected):
     write_exam(tmp_path, name="a", AcquisitionNumber=numbers[0])
