@@ -58,7 +58,7 @@ def missing_lung(records: Sequence[SliceRecord]) -> tuple[str, ...]:
         found = _along_the_body(placed, [each for each in unseen if each.position is not None])
     else:
         found = _in_any_order(seen, unseen)
-    found[_ONE_LUNG] = _is_one_sided(seen)
+    found[_ONE_LUNG] = found.get(_ONE_LUNG) or _is_one_sided(seen)
     return tuple(f"incomplete: {reason}" for reason, holds in found.items() if holds)
 
 
@@ -94,7 +94,14 @@ def _along_the_body(seen: list[SliceRecord], unseen: list[SliceRecord]) -> dict[
         return {_GAP: True}
     if length < _SHORTEST_LUNG_MM:
         return {_TOO_LITTLE: True}
-    return {_NO_APEX: stops_short(apex, 1), _NO_BASE: stops_short(base, -1)}
+    # Above the fullest slice there is no diaphragm to hide a lung, so an upper lobe has no air.
+    balance = np.bincount(level_of, column(seen, "balance")) / np.bincount(level_of)
+    lone = (levels > levels[lung.argmax()]) & (lung > _SLIVER) & (balance < _ONE_SIDED)
+    return {
+        _NO_APEX: stops_short(apex, 1),
+        _NO_BASE: stops_short(base, -1),
+        _ONE_LUNG: bool(np.gradient(levels)[lone].sum() > _GAP_MM[1]),
+    }
 
 
 def _in_any_order(seen: list[SliceRecord], unseen: list[SliceRecord]) -> dict[str, bool]:

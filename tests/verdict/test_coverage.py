@@ -99,7 +99,7 @@ def test_bowel_gas_that_passes_for_lung_is_no_gap():
     assert judge([*scan(5, -45), gas]).label == "healthy"
 
 
-@pytest.mark.parametrize("airless", [(0, 250), (0, 110), (150, 250)])
+@pytest.mark.parametrize("airless", [(0, 250), (0, 110), (150, 250), (170, 250)])
 def test_one_lung_without_air(airless):
     records = [
         replace(each, lung=each.lung / 2 * 1.2, balance=0.03)
