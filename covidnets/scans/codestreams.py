@@ -20,10 +20,12 @@ FRAME_STARTS = (JPEG_START, JPEG_2000_START, _JP2_START, b"\2\0\0\0\x40\0\0\0") 
 _END = b"\xff\xd9"
 _PROGRESSIVE, _LOSSLESS, _JPEG_LS = 0xC2, 0xC3, 0xF7
 _START_OF_FRAME = (0xC0, 0xC1, _PROGRESSIVE, _LOSSLESS, 0xC9, _JPEG_LS)
-_START_OF_SCAN, _START_OF_TILE = 0xDA, 0x90
+_HUFFMAN_TABLE, _START_OF_SCAN, _START_OF_TILE = 0xC4, 0xDA, 0x90
 # Comments and application data, but for Adobe's, which says how colours are coded.
 _METADATA = (0x64, 0xFE, *range(0xE0, 0xEE), 0xEF)
 _MAX_MARKERS = 5000
+# What a failing disk or an unfinished download leaves. Coded anatomy never looks so.
+_WIPED = bytes(1024)
 
 
 class JpegHeader(NamedTuple):
@@ -96,10 +98,14 @@ def decode_whole_jpeg(
     stream: bytes, header: JpegHeader, decode: Callable[[bytes], Values]
 ) -> Values:
     """Once libjpeg has run out of data, it fills each further block or row with middle grey."""
-    if header.kind == _LOSSLESS and header.rows < 0xFFFF:
+    if header.kind == _LOSSLESS and header.rows < 0xFFFE:
+        if _WIPED in stream and not _zeros_are_pixels(stream, header, decode):
+            # Padding can go without loss. What was wiped at the end is then found missing.
+            stream = stream[:-2].rstrip(b"\0") + bytes(2) + _END
+            if _WIPED in stream:
+                raise damaged("pixel data")
         # So a row that we add is grey only if the data ended before the last true row did.
-        at, taller = header.at + 5, (header.rows + 1).to_bytes(2)
-        stream = b"".join([stream[:at], taller, memoryview(stream)[at + 2 :]])
+        stream = _taller(stream, header, 1)
     values = decode(stream)
     is_grey = (values[-1, -1] == 1 << header.bits - 1).all()
     if is_grey or header.kind == _PROGRESSIVE or header.components > 3:
@@ -110,10 +116,25 @@ def decode_whole_jpeg(
     return values[: header.rows]
 
 
+def _zeros_are_pixels(stream: bytes, header: JpegHeader, decode: Callable[[bytes], Values]) -> bool:
+    """A flat area may be coded as zeros. Wiped data then fills the rows early, with some left."""
+    tables = (start for marker, start, _ in segments(stream) if marker == _HUFFMAN_TABLE)
+    if all(stream[start + 21] for start in tables):  # The difference that a code of zeros means.
+        return False
+    return bool((decode(_taller(stream, header, 2))[-1, -1] == 1 << header.bits - 1).all())
+
+
+def _taller(stream: bytes, header: JpegHeader, rows: int) -> bytes:
+    at = header.at + 5
+    return b"".join([stream[:at], (header.rows + rows).to_bytes(2), memoryview(stream)[at + 2 :]])
+
+
 def _check_jpeg_2000(stream: bytes, shape: tuple[int, int]) -> None:
     right, bottom, left, top, *tile, components = struct.unpack_from(">8IH", stream, 8)
     width, height, tile_left, tile_top = tile
     if (bottom - top, right - left, components) != (*shape, 1) or not width or not height:
+        raise damaged("pixel data")
+    if _WIPED in stream:
         raise damaged("pixel data")
     tiles = math.ceil((right - tile_left) / width) * math.ceil((bottom - tile_top) / height)
     if tiles > 1 and len(set(re.findall(rb"(?s)\xff\x90\0\x0a(..)", stream))) < tiles:

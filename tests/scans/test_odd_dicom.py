@@ -13,6 +13,7 @@ from pydicom.dataelem import RawDataElement
 from pydicom.encaps import encapsulate, get_frame
 
 from covidnets.errors import BadInputError, SkippedError
+from covidnets.scans.codestreams import decompress
 from covidnets.scans.reading import read_slice
 from covidnets.scans.slices import lung_window
 from covidnets.scans.sources import sources_in
@@ -54,6 +55,33 @@ def test_a_codestream_that_ends_early_with_its_end_marker(name, missing):
 @pytest.mark.parametrize("name", CODECS)
 def test_what_follows_a_whole_codestream_is_ignored(name, tail):
     np.testing.assert_array_equal(read(recoded(name, lambda frame: frame + tail)).grey, GREY)
+
+
+@pytest.mark.parametrize("wiped", [np.s_[-1500:], np.s_[3000:5000]], ids=["end", "middle"])
+@pytest.mark.parametrize("name", CODECS)
+def test_a_codestream_with_a_stretch_wiped(name, wiped):
+    def wipe(frame):
+        data = bytearray(frame)
+        data[wiped] = bytes(len(data[wiped]))
+        return bytes(data) + END
+
+    with pytest.raises(BadInputError, match="damaged"):
+        read(recoded(name, wipe))
+
+
+def test_flat_areas_that_are_coded_as_zeros_are_told_from_wiped_data():
+    flat = np.pad(UNSIGNED, ((200, 200), (0, 0)))
+    frame = imagecodecs.jpeg8_encode(flat, lossless=True, bitspersample=12)
+    assert bytes(2000) in frame
+    np.testing.assert_array_equal(decompress(frame, flat.shape, flat.dtype), flat)
+    at = len(frame) // 2
+    with pytest.raises(BadInputError, match="damaged"):
+        decompress(frame[:at] + bytes(2000) + frame[at + 2000 :], flat.shape, flat.dtype)
+
+
+def test_zeros_before_the_end_marker_are_only_padding():
+    padded = recoded("jpeg-lossless", lambda frame: frame + bytes(4096) + END)
+    np.testing.assert_array_equal(read(padded).grey, GREY)
 
 
 def test_lossy_jpeg_is_read_only_when_whole():
