@@ -46,6 +46,10 @@ def ask_slices(
     try:
         reply, replica = transport.infer(request, prefer)
     except RefusedError as refusal:
+        if "unexpected inference output" in str(refusal):
+            raise CovidNetsError(
+                f"the server runs an older covidnets than this client: upgrade it ({refusal})"
+            ) from None
         if len(files) == 1:
             return [refused(files[0][0], refusal, final=False)]
         # A file that brings the server down must cost only itself.

@@ -9,7 +9,7 @@ import pydicom
 import pytest
 
 from covidnets import CovidNetsError, ResultsFolder, SliceResult, StudyResult, Volume
-from covidnets.client import cohort
+from covidnets.client import calls, cohort
 from covidnets.client.exams import conclude
 from covidnets.client.transport import Transport
 from covidnets.errors import BadInputError
@@ -116,6 +116,12 @@ def test_a_folder_refilled_after_the_listing_gives_no_verdict(client, tmp_path, 
     ((_, prediction),) = client.stream(batches)
     assert (prediction.studies, prediction.count("error")) == ([], 4)
     assert all("changed" in result.reason for result in prediction.slices)
+
+
+def test_a_server_that_is_older_than_the_client_is_named_as_the_cause(client, monkeypatch):
+    monkeypatch.setattr(calls, "_SLICE_OUTPUTS", ("RECORD", "OF_A_LATER_RELEASE"))
+    with pytest.raises(CovidNetsError, match="the server runs an older covidnets"):
+        client.predict([picture(0)] * 3)
 
 
 def test_a_file_that_the_server_fails_on_costs_only_itself(client, monkeypatch):
