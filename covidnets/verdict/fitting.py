@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from covidnets.errors import DataError
 from covidnets.probability import log_of, softmax
@@ -21,6 +20,9 @@ _CONFIDENCES = (0.5, 0.55, 0.6, 0.65)
 _COST_OF_DOUBT = 0.4  # where a wrong verdict costs 1
 # The share of a diluted study's slices that are its own.
 _OWN_SHARE = 0.3, 0.6
+# An ill patient's scan may show nothing. Reaching for those would cost many healthy verdicts, so
+# `healthy` counts this much towards their answer.
+_UNSEEN_DISEASE = 0.2
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,11 @@ def _examples(cases: Sequence[Case], classes: Sequence[str]) -> list[_Example]:
 def _fit(examples: Sequence[_Example], classes: Sequence[str]) -> StudyRule:
     evidence = [each.evidence for each in examples]
     allowed, weights = np.array([each.allowed for each in examples]), _weights(examples)
+    clear = np.array([name == HEALTHY for name in classes])
+    credit = np.maximum(allowed, _UNSEEN_DISEASE * clear)
     both = [*evidence, *(each.diluted for each in examples)]
     fits = [
-        _fit_scaling(focus_weight, both, np.tile(allowed, (2, 1)), np.tile(weights, 2) / 2)
+        _fit_scaling(focus_weight, both, np.tile(credit, (2, 1)), np.tile(weights, 2) / 2)
         for focus_weight in _FOCUS_WEIGHTS
     ]
     rule = min(fits, key=lambda fit: fit[1])[0]
@@ -154,9 +158,12 @@ def _weights(examples: Sequence[_Example]) -> Values:
 
 
 def _fit_scaling(
-    focus_weight: float, evidence: Sequence[Evidence], allowed: NDArray[np.bool_], weights: Values
+    focus_weight: float, evidence: Sequence[Evidence], credit: Values, weights: Values
 ) -> tuple[StudyRule, float]:
-    """A temperature and a bias per class, pulled towards no change, and their loss."""
+    """A temperature and a bias per class, pulled towards no change, and their loss.
+
+    `credit` says how far each class counts as right for each study.
+    """
     rule = StudyRule(focus_weight=focus_weight)
     logits = log_of(np.array([rule.blended(each) for each in evidence]))
     count = logits.shape[1]
@@ -166,13 +173,13 @@ def _fit_scaling(
     # Newton's method, in short steps. SciPy is not part of a server's installation.
     for _ in range(40):
         found = softmax(logits + slopes @ change)
-        wanted = softmax(np.where(allowed, logits + slopes @ change, -np.inf))
+        wanted = found * credit / (found * credit).sum(1, keepdims=True)
         gradient = np.einsum("s,sc,scp->p", weights, found - wanted, slopes) + change
         centred = slopes - found[:, None] @ slopes
         curvature = np.einsum("s,sc,scp,scq->pq", weights, found, centred, centred)
         step = np.linalg.solve(curvature + np.eye(len(change)), gradient)
         change -= step / max(1, 4 * np.abs(step).max())
-    loss = -weights @ log_of((found * allowed).sum(1)) + change @ change / 2
+    loss = -weights @ log_of((found * credit).sum(1)) + change @ change / 2
     # Networks that do worse than chance get weak verdicts, not inverted ones.
     rule = replace(rule, scale=max(float(1 + change[0]), 0.01), bias=tuple(change[1:].tolist()))
     return rule, float(loss + 2 * (focus_weight - 0.5) ** 2)

@@ -93,6 +93,7 @@ def test_a_volume_is_labelled_by_its_name(server, tmp_path):
         ("patient_id,label\n1,positive\n", "line 2: the label must be one of covid"),
         ("patient_id,label\n1,covid\n1,other\n", "line 3: an earlier line"),
         ("name,label\n1,covid\n", "needs a patient_id or an accession_number"),
+        ("patient_id,label\n2.02004E+13,covid\n", "a spreadsheet has rounded"),
         ("patient_id,label\n1,\n", "holds no labels"),
     ],
 )

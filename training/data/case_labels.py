@@ -1,5 +1,6 @@
 """A site's labels: a CSV row per patient ID or accession number."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ _COLUMNS = (
     | dict.fromkeys(("accessionnumber", "accessionno", "accession"), "accession")
     | dict.fromkeys(("label", "class", "diagnosis", "groundtruth", "truth"), "label")
 )
+_REWRITTEN = re.compile(r"\d[.,]\d+E\+\d+|\d{1,3}(,\d{3}){2,}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class CaseLabels:
                     raise ValueError("it needs a patient_id or an accession_number")
                 if not row["label"]:
                     continue
+                if any(map(_REWRITTEN.fullmatch, (patient, accession))):
+                    raise ValueError(
+                        "a spreadsheet has rounded or grouped this ID: save it as text"
+                    )
                 if not (truth := classes_allowed(label_name(row["label"]), classes)):
                     raise ValueError(
                         f"the label must be one of {', '.join(classes)}, or not- and one of them"
