@@ -39,6 +39,14 @@ def test_a_fit_corrects_networks_that_lean_towards_a_class():
     assert np.mean([judge(each.records, fit.rule).label == "uncertain" for each in new]) < 0.1
 
 
+def test_ill_patients_who_show_nothing_do_not_make_clear_scans_ill():
+    rng = np.random.default_rng(3)
+    hidden = [Case(study("healthy", rng), ["other"], f"hidden{n}") for n in range(6)]
+    clear = [each for each in cases(30, 1) if each.labels == ["healthy"]]
+    rule = fit_rule(cases(12) + hidden, MODEL).rule
+    assert np.mean([judge(each.records, rule).probabilities["healthy"] for each in clear]) > 0.8
+
+
 def test_the_figures_are_out_of_sample():
     """Labels that say nothing about the slices cannot be got right."""
     studies = cases(6)
