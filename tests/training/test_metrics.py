@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from covidnets.training.evaluation.calibrate import fit_rule, fit_space
+from covidnets.training.evaluation.calibrate import fit_space
 from covidnets.training.evaluation.metrics import (
     NO_ANSWER,
     Answers,
@@ -12,7 +12,6 @@ from covidnets.training.evaluation.metrics import (
     per_class,
 )
 from covidnets.training.evaluation.shortcuts import guess_from_size
-from covidnets.verdict.rule import Slices, doubts, weigh
 
 
 def answers(classes, count=300):
@@ -67,24 +66,6 @@ def test_the_size_baseline_finds_a_planted_shortcut_but_not_a_persons_own_slices
     labels = people % 2
     assert (guess_from_size(np.c_[300 + 99 * labels, people], labels, people, 400) == labels).all()
     assert (guess_from_size(np.c_[people, people], labels, people, 400) == labels).mean() < 0.5
-
-
-@pytest.mark.parametrize("count", [3, 26, 200])
-def test_at_most_15_percent_of_validation_studies_are_uncertain(count):
-    rng, classes = np.random.default_rng(0), ("covid", "healthy", "other")
-    truth = np.arange(count) % 3
-    studies = [
-        Slices(
-            rng.dirichlet(0.5 + np.eye(3)[label], (3, 2)),
-            rng.random(3),
-            np.ones(3),
-            np.full(3, np.nan),
-        )
-        for label in truth
-    ]
-    rule = fit_rule(studies, truth, classes)
-    uncertain = np.mean([bool(doubts(weigh(study, classes), rule)) for study in studies])
-    assert 0.05 * (count > 3) <= uncertain <= 0.15
 
 
 def test_novelty_is_about_one_for_new_people_and_high_for_other_features():

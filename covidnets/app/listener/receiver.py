@@ -98,6 +98,9 @@ class Receiver:
             event.assoc.abort()
 
     def _store(self, event: evt.Event) -> int:
+        # The abort comes too late for an object that passed the limit in its last packet.
+        if self._unstored_bytes[event.assoc] > _LARGEST_OBJECT:
+            return _OUT_OF_RESOURCES
         self._unstored_bytes[event.assoc] = 0
         content = event.encoded_dataset()
         source = next(sources_in("received.dcm", content))
