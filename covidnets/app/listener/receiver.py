@@ -1,6 +1,7 @@
 """C-ECHO and C-STORE, into the spool."""
 
 import logging
+import math
 import socket
 import time
 from collections.abc import Sequence
@@ -46,7 +47,7 @@ class Receiver:
         _config.LOG_HANDLER_LEVEL = "none"
         self._spool, self._title, self._callers = spool, title, callers
         self._last_exams = WeakKeyDictionary[Association, str]()
-        self._unstored_bytes = WeakKeyDictionary[Association, int]()
+        self._unstored_bytes = WeakKeyDictionary[Association, float]()
         self._complaints: dict[str, int] = {}
         self._entity = entity = AE(title)
         entity.maximum_associations, entity.maximum_pdu_size = _MOST_ASSOCIATIONS, _LARGEST_PDU
@@ -94,12 +95,13 @@ class Receiver:
         received = self._unstored_bytes.get(event.assoc, 0) + len(event.data)
         self._unstored_bytes[event.assoc] = received
         if received > _LARGEST_OBJECT:
+            self._unstored_bytes[event.assoc] = math.inf
             self._complain(f"refused an object of over {_LARGEST_OBJECT >> 30} GiB")
             event.assoc.abort()
 
     def _store(self, event: evt.Event) -> int:
         # The abort comes too late for an object that passed the limit in its last packet.
-        if self._unstored_bytes[event.assoc] > _LARGEST_OBJECT:
+        if self._unstored_bytes[event.assoc] == math.inf:
             return _OUT_OF_RESOURCES
         self._unstored_bytes[event.assoc] = 0
         content = event.encoded_dataset()
