@@ -53,3 +53,15 @@ def server(exported):
     """`covidnets serve` on `exported`, which no test disturbs."""
     with servers.Server(exported) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def parents(tmp_path_factory):
+    """Stand-ins for the ImageNet weights, under torchvision's names."""
+    from safetensors.torch import save_file
+    from torchvision.models import densenet121, resnet50
+
+    folder = tmp_path_factory.mktemp("parents")
+    for build in (resnet50, densenet121):
+        save_file(build().state_dict(), folder / f"{build.__name__}.tv_in1k.safetensors")
+    return folder

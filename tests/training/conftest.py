@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.torch import save_file
 
 from tests.training.people import person
 
@@ -53,14 +52,3 @@ def table(tmp_path_factory):
             rows.append(f"{index}/{number}.png,{source},p{index},{label},{side},{position},{mark}")
     (root / "slices.csv").write_text("\n".join(rows) + "\n")
     return root / "slices.csv"
-
-
-@pytest.fixture(scope="session")
-def parents(tmp_path_factory):
-    """Stand-ins for the ImageNet weights, under torchvision's names."""
-    from torchvision.models import densenet121, resnet50
-
-    folder = tmp_path_factory.mktemp("parents")
-    for build in (resnet50, densenet121):
-        save_file(build().state_dict(), folder / f"{build.__name__}.tv_in1k.safetensors")
-    return folder

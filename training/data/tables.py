@@ -66,7 +66,7 @@ def whole(number: str) -> str:
 def key(name: str) -> str:
     """The same for a name however it was typed."""
     return " ".join(
-        unicodedata.normalize("NFC", name).casefold().replace("\\", "/").strip("/").split()
+        unicodedata.normalize("NFKC", name).casefold().replace("\\", "/").strip("/").split()
     )
 
 
