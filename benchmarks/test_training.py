@@ -29,9 +29,8 @@ from covidnets.training.scoring import best_device
 from tests.models import CLASSES, PAIR
 
 ROUNDS = 3
-# As the plain loop has.
-ONE_VIEW = replace(RECIPES["default"], consistency=0)
-BATCH = ONE_VIEW.batch_size
+RECIPE = RECIPES["default"]
+BATCH = RECIPE.batch_size
 # On a CPU, loader processes would only take cores from the network.
 SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (BATCH, 0)
 
@@ -75,7 +74,7 @@ def plain_epoch(architecture, _):
     return time.perf_counter() - started
 
 
-def our_epoch(architecture, folder, recipe=ONE_VIEW):
+def our_epoch(architecture, folder, recipe=RECIPE):
     patients = [Entry(Folder(folder / name, name, name), name, False) for name in CLASSES]
     for patient in patients:
         patient.folder.path.mkdir(exist_ok=True)

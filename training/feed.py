@@ -13,15 +13,22 @@ from covidnets.imaging.screen import ScreenLimits, passes
 from covidnets.training import ranks
 from covidnets.training.augment.acquisition import augment
 from covidnets.training.augment.draws import Draws
+from covidnets.training.augment.lesions import Lesions
 from covidnets.training.data.examples import Examples, Targets
 from covidnets.training.recipes import Recipe
 
 # A source's class counts as this power of its number of slices.
 _SOURCE_POWER = 0.75
+# Drawing one slice of a bag brings others, which teach less. So it counts as this power of them.
+_BAG_POWER = 0.7
+# The server shows the networks nothing that the screen turns away, but the screen can err.
+_REFUSED_WEIGHT = 0.3
+# The class of a solid lesion. Without it, none is made.
+_OTHER = "other"
 
 
 class Batch(NamedTuple):
-    images: Tensor  # [slices, views, height, width]
+    images: Tensor  # [slices, height, width]
     targets: Targets
 
 
@@ -30,7 +37,19 @@ class Feed:
 
     def __init__(self, examples: Examples, recipe: Recipe, seed: int, device: torch.device) -> None:
         self._recipe, self._seed = recipe, seed
-        self._rows = _rows_by_step(examples, recipe, seed).to(device)
+        pasting = recipe.real_lesions + recipe.solid_lesions > 0
+        self._lesions = Lesions.of(examples, device) if pasting else None
+        hosts = (
+            self._lesions.hosts if self._lesions else torch.zeros(len(examples), dtype=torch.bool)
+        )
+        rng = torch.Generator().manual_seed(seed)
+        rows = _rows_by_step(examples, recipe, hosts, rng)
+        # These stay on the CPU, so that choosing by them never waits for a GPU.
+        luck = torch.rand(rows.shape, generator=rng)
+        self._real = hosts[rows] & (luck < recipe.real_lesions)
+        self._solid = hosts[rows] & (1 - luck < recipe.solid_lesions) & (_OTHER in examples.classes)
+        self._other = torch.tensor([name == _OTHER for name in examples.classes], device=device)
+        self._rows = rows.to(device)
         self._canvases, self._boxes = examples.canvases.to(device), examples.boxes.to(device)
         self._targets = Targets(*(column.to(device) for column in examples.targets))
         self._rng = torch.Generator(device)
@@ -45,27 +64,52 @@ class Feed:
         rank, world, recipe = ranks.rank(), ranks.world_size(), self._recipe
         self._rng.manual_seed((self._seed * len(self) + step) * world + rank)
         # Neighbours stay in one process, since they may be a bag.
-        rows, scale = self._rows[step].tensor_split(world)[rank], self.scale(step)
+        rows, real, solid = (
+            each[step].tensor_split(world)[rank] for each in (self._rows, self._real, self._solid)
+        )
+        canvases, targets = self._canvases[rows], self._targets.of(rows)
+        self._paste(canvases, targets, rows, real, solid=False)
+        self._paste(canvases, targets, rows, solid, solid=True)
         images = augment(
-            self._canvases[rows],
+            canvases,
             self._boxes[rows],
             recipe.augmentation,
-            scale,
+            self.scale(step),
             Draws(len(rows), self._rng),
-            twice=recipe.consistency > 0 and step >= (1 - recipe.consistency_share) * len(self),
         )
-        return Batch(images, self._targets.of(rows))
+        return Batch(images, targets)
+
+    def _paste(
+        self, canvases: Tensor, targets: Targets, rows: Tensor, chosen: Tensor, solid: bool
+    ) -> None:
+        """Give the `chosen` slices a lesion and the answers that go with it, in place."""
+        if not (self._lesions and chosen.any()):
+            return
+        at = chosen.nonzero()[:, 0].to(rows.device, non_blocking=True)
+        paste = self._lesions.solid if solid else self._lesions.real
+        canvases[at], shown, donors, opacity = paste(
+            canvases[at], rows[at], Draws(len(at), self._rng)
+        )
+        classes = self._other if solid else self._targets.classes[donors]
+        targets.classes[at] = classes.where(shown[:, None], targets.classes[at])
+        targets.opacity[at] = opacity.where(shown, targets.opacity[at])
+        # The teachers saw the slice without its lesion.
+        targets.taught[at] *= ~shown[:, None]
 
 
-def _rows_by_step(examples: Examples, recipe: Recipe, seed: int) -> Tensor:
-    rng = torch.Generator().manual_seed(seed)
+def _rows_by_step(
+    examples: Examples, recipe: Recipe, hosts: Tensor, rng: torch.Generator
+) -> Tensor:
     size = min(recipe.batch_size, len(examples))
     # Batch norm needs more than one value per channel.
     if size < 2 * ranks.world_size():
         raise UsageError("the batch size must give each process two slices or more")
     drawn = max(int(len(examples) * recipe.epochs), size)
     if recipe.balance:
-        order = torch.multinomial(_weights(examples, recipe), drawn, True, generator=rng)
+        # Slices that may be given a lesion come more often, so that as many stay clear.
+        weights = _weights(examples, recipe)
+        weights[hosts] /= 1 - recipe.real_lesions - recipe.solid_lesions
+        order = torch.multinomial(weights, drawn, True, generator=rng)
     else:
         rounds = range(math.ceil(recipe.epochs))
         order = torch.cat([torch.randperm(len(examples), generator=rng) for _ in rounds])
@@ -80,12 +124,11 @@ def _weights(examples: Examples, recipe: Recipe) -> Tensor:
     people = _numbered(kinds, examples.people)
     weights = people.bincount()[people] ** -0.5
     weights *= (kinds.bincount() ** _SOURCE_POWER / kinds.bincount(weights))[kinds]
-    # The server shows the networks nothing that the screen turns away, but the screen can err.
-    weights[[not passes(each.measures, ScreenLimits()) for each in examples.prepared]] *= 0.3
+    refused = [not passes(each.measures, ScreenLimits()) for each in examples.prepared]
+    weights[refused] *= _REFUSED_WEIGHT
     shares = answers / answers.sum(1, keepdim=True)
     weights *= shares @ (1 / (weights @ shares))
-    # Drawing one slice of a bag brings others, which teach less.
-    return torch.where(in_bag, weights * recipe.bag_size**-0.75, weights)
+    return torch.where(in_bag, weights / recipe.bag_size**_BAG_POWER, weights)
 
 
 def _numbered(*columns: ArrayLike) -> Tensor:

@@ -120,14 +120,14 @@ def fit(
 
 
 class _AllOutputs(nn.Module):
-    """Logits and opacity for images of shape [slices, views, height, width]."""
+    """Logits and opacity for images of shape [slices, height, width]."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        features = quick_features(self.network, images.flatten(0, 1)).view(*images.shape[:2], -1)
+        features = quick_features(self.network, images)
         opacity = self.network.opacity
         return self.network.classifier(features), opacity(features)[..., 0] if opacity else None
 

@@ -17,19 +17,17 @@ _TEACHER_SHARE = 0.7
 def loss_of(
     logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
 ) -> Tensor:
-    """`logits` is [slices, views, classes], and `opacity` [slices, views]."""
-    logs, right = logits.log_softmax(2), targets.classes
+    """`logits` is [slices, classes], and `opacity` [slices]."""
+    logs, right = logits.log_softmax(1), targets.classes
     if recipe.bag_size > 1 and HEALTHY in classes:
-        right = _right_in_bags(logs.detach().mean(1), targets, classes.index(HEALTHY))
-    likelihood = logs.masked_fill(~right[:, None], -torch.inf).logsumexp(2)
-    likelihood = likelihood.lerp(logs.mean(2), recipe.label_smoothing)
-    taught = targets.taught[:, None]
-    likelihood = likelihood.lerp((taught * logs).sum(2), _TEACHER_SHARE * taught.sum(2))
-    first, last = logs[:, 0], logs[:, -1]
-    divergence = ((first.exp() - last.exp()) * (first - last)).sum(1)
-    loss = recipe.consistency * divergence.mean() - likelihood.mean()
+        right = _right_in_bags(logs.detach(), targets, classes.index(HEALTHY))
+    likelihood = logs.masked_fill(~right, -torch.inf).logsumexp(1)
+    likelihood = likelihood.lerp(logs.mean(1), recipe.label_smoothing)
+    taught = targets.taught
+    likelihood = likelihood.lerp((taught * logs).sum(1), _TEACHER_SHARE * taught.sum(1))
+    loss = -likelihood.mean()
     if opacity is not None:
-        loss = loss + recipe.opacity_weight * _opacity_error(opacity, targets.opacity[:, None])
+        loss = loss + recipe.opacity_weight * _opacity_error(opacity, targets.opacity)
     return loss
 
 

@@ -20,13 +20,13 @@ class Recipe:
     # Of this many unmarked slices of an ill patient, only the most suspicious must look ill.
     # With 1, every slice is taken at face value.
     bag_size: int = 1
+    # The chances that a clear slice is given part of a real lesion, or a solid one. The data set
+    # must have lesion masks.
+    real_lesions: float = 0
+    solid_lesions: float = 0
     # With 0, or without such labels, the network gets no opacity output.
     opacity_weight: float = 0
-    # In the last share of the run, each slice is shown as two unlike scanners would give it.
-    # This weighs the difference between the two answers.
-    consistency: float = 0
-    consistency_share: float = 0
-    # Smoothing and consistency leave a network too unsure, which a fitted temperature undoes.
+    # Smoothing leaves a network too unsure, which a fitted temperature undoes.
     fit_temperature: bool = False
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
@@ -42,33 +42,33 @@ RECIPES = {
         optimiser="adamw",
         learning_rate=5e-4,
         weight_decay=0.05,
-        epochs=10,
+        epochs=14,
         batch_size=24,
         augmentation=Augmentation(
-            degrees=12,
-            zoom=(0.82, 1.18),
+            degrees=8,
+            zoom=(0.9, 1.13),
             shift=0.04,
             stretch=0.12,
             reshape=0.5,
             rewindow=0.6,
-            warp=0.025,
+            warp=0.012,
             trim=0.05,
             black_level=(-15, 15),
             white_level=(240, 270),
             gamma=1.2,
-            blur=1.8,
-            sharpen=1.5,
-            noise=16,
-            local_contrast=0.2,
+            blur=1.3,
+            sharpen=1,
+            noise=13,
+            local_contrast=0.12,
         ),
         label_smoothing=0.05,
         balance=True,
-        bag_size=3,
+        bag_size=2,
+        real_lesions=0.22,
+        solid_lesions=0.2,
         opacity_weight=5,
-        consistency=0.7,
-        consistency_share=0.1,
         fit_temperature=True,
-        scales=(0.5, 0.5, 0.625, 0.75, 1),
+        scales=(0.5, 0.625, 0.75, 0.875, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.
     "paper": Recipe(

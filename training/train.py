@@ -27,6 +27,7 @@ from covidnets.training.data.split_file import Entry, write_split
 from covidnets.training.data.splitting import make_split
 from covidnets.training.evaluation.temperature import fit_temperature
 from covidnets.training.loop import SavedState, fit
+from covidnets.training.opacity import refit_opacity
 from covidnets.training.pretrained import inherit, local_file, parent_weights, transfer
 from covidnets.training.recipes import Recipe
 from covidnets.training.scoring import score
@@ -115,11 +116,24 @@ def train_networks(
     )
     if HEALTHY not in classes:
         log.info("no class is named %s, so a study's verdict will be its slices' mean", HEALTHY)
-    if teachers:
-        training = _taught(training, sides, teachers)
     paths = [output / f"{name}.safetensors" for name in dict.fromkeys(settings.architectures)]
+    if teachers and not all(path.exists() for path in paths):
+        taught = _taught(training, sides, teachers)
+    else:
+        taught = training
     for path in paths:
-        _train_one(path, training, validation, settings, starts.get(path.stem))
+        start = starts.get(path.stem)
+        # The teachers' answers do not name a run, since they differ a little between machines.
+        facts = _facts(path.stem, training, settings, start)
+        if not path.exists():
+            _train_one(path, taught, validation, settings, start, facts)
+        elif (Checkpoint.load(path).training or {}).get("run") == facts["run"]:
+            log.info("%s is already trained", path)
+        else:
+            raise UsageError(
+                f"{path} comes from other data or settings, or from another release: "
+                "choose another --output"
+            )
     return paths, validation
 
 
@@ -127,7 +141,9 @@ def _taught(training: Examples, sides: Sides, teachers: Sequence[Checkpoint]) ->
     """With the teachers' answers, which also fill in the opacity that nobody estimated."""
     if teachers[0].classes != training.classes:
         raise UsageError(f"the teachers know other classes: {', '.join(teachers[0].classes)}")
-    theirs = load_examples(sides.training, training.classes, teachers[0].canvas, "the teachers'")
+    theirs, canvas = training, teachers[0].canvas
+    if training.canvases.shape[1:] != (canvas.height, canvas.width):
+        theirs = load_examples(sides.training, training.classes, canvas, "the teachers'")
     log.info("asking the teachers about %d slices", len(theirs))
     scores = [score(teacher.network, theirs.canvases) for teacher in teachers]
     taught = torch.from_numpy(np.mean([each.probabilities for each in scores], 0)).float()
@@ -159,53 +175,57 @@ def _starts(settings: Settings) -> dict[str, Start]:
     }
 
 
-def _train_one(
-    path: Path, training: Examples, validation: Examples, settings: Settings, start: Start | None
-) -> None:
-    recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
-    local = settings.pretrained and local_file(path.stem, settings.pretrained)
+def _facts(
+    architecture: str, training: Examples, settings: Settings, start: Start | None
+) -> dict[str, Any]:
+    """What a checkpoint says of its making. `run` changes with all that would change it."""
+    local = settings.pretrained and local_file(architecture, settings.pretrained)
     origin = sha256_of(first_weights) if (first_weights := start.path if start else local) else None
-    facts: dict[str, Any] = {"recipe": asdict(recipe), "seed": seed}
+    facts: dict[str, Any] = {"recipe": asdict(settings.recipe), "seed": settings.seed}
     if settings.teachers:
         facts["teachers"] = sorted(map(sha256_of, settings.teachers))
-    facts["run"] = run = _fingerprint((path.stem, facts, origin), training)
-    if path.exists():
-        if (Checkpoint.load(path).training or {}).get("run") != run:
-            raise UsageError(
-                f"{path} comes from other data or settings, or from another release: "
-                "choose another --output"
-            )
-        log.info("%s is already trained", path)
-        return
+    run = hashlib.sha256(repr((architecture, facts, origin, training.classes)).encode())
+    for column in (
+        training.canvases,
+        *training.targets,
+        training.people,
+        *training.lesions.values(),
+    ):
+        run.update(np.asarray(column).data)
+    if start:
+        facts["started_from"] = {"weights_sha256": origin, "training": start.checkpoint.training}
+    return facts | {"run": run.hexdigest()}
+
+
+def _train_one(
+    path: Path,
+    training: Examples,
+    validation: Examples,
+    settings: Settings,
+    start: Start | None,
+    facts: dict[str, Any],
+) -> None:
+    recipe, seed, state = settings.recipe, settings.seed, path.with_suffix(".resume")
     torch.manual_seed(seed)
-    estimated = recipe.opacity_weight > 0 and bool((training.targets.opacity > 0).any())
+    # Clear slices always have an opacity of 0, so only an estimate for another slice counts.
+    estimates = training.targets.opacity.isfinite() & ~training.clear
+    estimated = recipe.opacity_weight > 0 and bool(estimates.any())
     network = Network(path.stem, len(training.classes), estimated)
     for parameter in network.opacity.parameters() if network.opacity else ():
         torch.nn.init.zeros_(parameter)
     seen = training.digests
     if start:
         inherit(network, training.classes, start.checkpoint)
-        facts["started_from"] = {"weights_sha256": origin, "training": start.checkpoint.training}
         # So that no later evaluation counts a slice that either run has seen.
         seen |= start.checkpoint.training_slices
     elif not state.exists():
         transfer(network, parent_weights(path.stem, settings.pretrained))
-    fit(network, training, validation, recipe, seed, SavedState(state, run))
+    fit(network, training, validation, recipe, seed, SavedState(state, facts["run"]))
     with ranks.first_rank_only() as first:
         if first:
+            refit_opacity(network, training)
             if recipe.fit_temperature:
                 facts["temperature"] = fit_temperature(network, validation)
             Checkpoint(network, training.classes, settings.canvas, seen, facts).save(path)
             state.unlink(missing_ok=True)
             log.info("wrote %s", path)
-
-
-def _fingerprint(choices: object, examples: Examples) -> str:
-    """Changes with anything that would change the trained weights."""
-    found = hashlib.sha256(repr((choices, examples.classes)).encode())
-    targets = examples.targets
-    # The teachers' answers are left out, since they differ a little from machine to machine.
-    opacity = targets.opacity[targets.taught.sum(1) == 0]
-    for column in (examples.canvases, targets.classes, targets.bags, opacity, examples.people):
-        found.update(np.asarray(column).data)
-    return found.hexdigest()

@@ -34,7 +34,7 @@ def feed(examples, name="default", **settings):
 
 def test_augmentation_that_changes_nothing_only_mirrors():
     canvases = torch.randint(0, 256, (8, 20, 30), dtype=torch.uint8)
-    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), STILL, 1, draws(8))[:, 0]
+    images = augment(canvases, torch.tensor([[0, 0, 20, 30]] * 8), STILL, 1, draws(8))
     same, mirrored = (
         (images - each).abs().amax((1, 2)) < 0.1 for each in (canvases, canvases.flip(2))
     )
@@ -42,23 +42,11 @@ def test_augmentation_that_changes_nothing_only_mirrors():
     assert 0 < same.sum() < 8
 
 
-def test_two_views_show_one_position_and_exactly_one_is_noisy():
-    canvases = torch.full((16, 40, 60), 60, dtype=torch.uint8)
-    canvases[:, 5:15, 10:20] = 200
-    boxes = torch.tensor([[0, 0, 40, 60]] * 16)
-    views = augment(canvases, boxes, Augmentation(warp=0.03, trim=0.1), 1, draws(16), twice=True)
-    torch.testing.assert_close(views[:, 0], views[:, 1], rtol=0, atol=0.01)
-    views = augment(canvases, boxes, Augmentation(noise=20), 1, draws(16), twice=True)
-    noisy = views[..., 22:32, 22:38].std((2, 3)) > 0.01
-    assert noisy.sum(1).tolist() == [1] * 16
-    assert 0 < noisy[:, 0].sum() < 16
-
-
 def test_a_reshaped_slice_still_fits_the_canvas():
     canvases = torch.full((32, 60, 80), PADDING, dtype=torch.uint8)
     canvases[:, :, 10:70] = 250
     boxes = torch.tensor([[0, 10, 60, 60]] * 32)
-    inside = augment(canvases, boxes, replace(STILL, reshape=1), 1, draws(32))[:, 0] > 180
+    inside = augment(canvases, boxes, replace(STILL, reshape=1), 1, draws(32)) > 180
     height, width = inside.any(2).sum(1), inside.any(1).sum(1)
     assert ((height == 60) | (width == 80)).all()
     assert 0.85 < (width / height).min() < 1 < 1.4 < (width / height).max() < 1.55
@@ -73,13 +61,7 @@ def test_a_new_window_hides_the_old_one():
         for air, tissue in ((0, 255), (64, 230))
     )
     torch.testing.assert_close(dark, pale, rtol=0, atol=0.01)
-    assert dark.amin((1, 2, 3)).std() > 10
-
-
-@pytest.mark.parametrize(("name", "views"), [("default", [1] * 9 + [2]), ("paper", [1] * 10)])
-def test_only_a_consistent_recipe_shows_slices_twice_and_only_at_the_end(examples, name, views):
-    batches = feed(examples, name, epochs=10, batch_size=24)
-    assert [batches.batch(step).images.shape[1] for step in range(len(batches))] == views
+    assert dark.amin((1, 2)).std() > 10
 
 
 def test_a_batch_depends_on_its_step_alone(examples):
@@ -95,7 +77,7 @@ def test_unmarked_slices_of_ill_patients_come_in_bags_of_one_patient(examples):
     bags, counts = targets.bags.unique_consecutive(return_counts=True)
     whole = counts[:-1][bags[:-1] >= 0]
     assert len(whole) > 1
-    assert (whole % 3 == 0).all()
+    assert (whole % 2 == 0).all()
 
 
 def test_a_rare_class_is_drawn_as_often_as_a_common_one(examples):

@@ -12,7 +12,7 @@ from covidnets.training.loss import loss_of
 from covidnets.training.recipes import RECIPES
 from tests.models import CLASSES
 
-PLAIN = replace(RECIPES["default"], label_smoothing=0, consistency=0, opacity_weight=1)
+PLAIN = replace(RECIPES["default"], label_smoothing=0, opacity_weight=1)
 COVID, HEALTHY, NOT_COVID = (True, False, False), (False, True, False), (False, True, True)
 SLICES = [[0.6, 0.3, 0.1], [0.1, 0.8, 0.1], [0.2, 0.5, 0.3]]
 
@@ -25,8 +25,8 @@ def loss(shares, right, bags=None, opacity=None, wanted=math.nan, taught=(0, 0, 
         torch.full([count], float(wanted)),
         torch.tensor([taught] * count).float(),
     )
-    logits = torch.tensor(shares).log().view(count, -1, 3)
-    opacity = None if opacity is None else torch.full([count, 1], opacity)
+    logits = torch.tensor(shares).log()
+    opacity = None if opacity is None else torch.full([count], opacity)
     return float(loss_of(logits, opacity, targets, CLASSES, replace(PLAIN, **settings)))
 
 
@@ -62,13 +62,3 @@ def test_opacity_costs_its_error_where_it_is_known(found, wanted, error):
 def test_a_teacher_counts_more_than_the_label():
     expected = -0.3 * math.log(0.6) - 0.7 * math.log(0.1)
     assert loss(SLICES[:1], COVID, taught=(0, 0, 1)) == pytest.approx(expected)
-
-
-def test_views_that_disagree_cost_their_divergence_both_ways():
-    views = [[0.7, 0.2, 0.1], [0.2, 0.5, 0.3]]
-    logs = torch.tensor(views).log()
-    both_ways = F.kl_div(logs, logs.flip(0), reduction="sum", log_target=True)
-    assert loss([views], COVID) == cost(0.7, 0.2)
-    assert loss([views], COVID, consistency=2) - loss([views], COVID) == pytest.approx(
-        2 * both_ways
-    )

@@ -42,17 +42,9 @@ class Augmentation:
 
 
 def augment(
-    canvases: Tensor,
-    boxes: Tensor,
-    settings: Augmentation,
-    scale: float,
-    draws: Draws,
-    twice: bool = False,
+    canvases: Tensor, boxes: Tensor, settings: Augmentation, scale: float, draws: Draws
 ) -> Tensor:
-    """Vary canvases, whose slices lie in `boxes`, and resize them by `scale`.
-
-    Gives [slices, views, height, width]. Two views show one position from unlike scanners.
-    """
+    """Vary canvases, whose slices lie in `boxes`, and resize them by `scale`."""
     images = resized(canvases, scale).unsqueeze(1)
     shares = boxes / torch.tensor(canvases.shape[1:] * 2).to(boxes.device, non_blocking=True)
     top, left, height, width = shares.T.reshape(4, -1, 1, 1, 1)
@@ -60,10 +52,9 @@ def augment(
     x = (_centres(images, 3) - left) / width
     above, below, before, after = (draws.sometimes(settings.trim) for _ in range(4))
     inside = (y >= above) & (y < 1 - below) & (x >= before) & (x < 1 - after)
-    scanners = [draws, draws.opposite()] if twice else [draws]
-    images = torch.cat([_rescanned(images, settings, scale, each) for each in scanners], 1)
+    images = _rescanned(images, settings, scale, draws)
     images = _moved((images - PADDING) * inside, height, width, settings, draws)
-    return torch.clamp(images + PADDING, 0, 255)
+    return torch.clamp(images[:, 0] + PADDING, 0, 255)
 
 
 def resized(canvases: Tensor, scale: float) -> Tensor:
@@ -112,7 +103,7 @@ def _moved(
 ) -> Tensor:
     """Another build, position and crop. The slice fills the shares `high` and `wide` of it."""
     height, width = images.shape[2:]
-    aspect = draws.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])).exp()
+    aspect = draws.scale(*_ASPECTS)
     wider = (aspect * high * height / (wide * width)).clamp(1 / _MOST_RESHAPING, _MOST_RESHAPING)
     wider = torch.where(draws.chance(settings.reshape), wider, 1)
     wider = wider * (1 + settings.stretch) ** draws.uniform(-1, 1)

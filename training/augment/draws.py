@@ -1,5 +1,6 @@
 """Random numbers for a batch of images, drawn on the device that holds it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,16 +15,14 @@ class Draws:
 
     images: int
     rng: torch.Generator
-    reverse: bool = False
-
-    def opposite(self) -> "Draws":
-        """Draws that repeat the coming ones, each from the other end of its range."""
-        rng = torch.Generator(self.rng.device).set_state(self.rng.get_state())
-        return Draws(self.images, rng, not self.reverse)
 
     def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:
         shares = torch.rand(self.images, channels, 1, 1, generator=self.rng, device=self.rng.device)
-        return low + (high - low) * (1 - shares if self.reverse else shares)
+        return low + (high - low) * shares
+
+    def scale(self, low: float, high: float) -> Tensor:
+        """Each doubling is as likely as the next."""
+        return self.uniform(math.log(low), math.log(high)).exp()
 
     def chance(self, probability: float, channels: int = 1) -> Tensor:
         return self.uniform(0, 1, channels) < probability

@@ -1,6 +1,6 @@
 """Slices decoded once, as the server would prepare them, with what is known about each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
@@ -11,12 +11,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covidnets.errors import DataError
-from covidnets.imaging.canvas import CanvasSize
+from covidnets.imaging.canvas import CanvasSize, Grey
 from covidnets.imaging.prepare import Prepared
 from covidnets.protocol import HEALTHY
 from covidnets.scans.slices import Slice
 from covidnets.training.data.folders import Mark
 from covidnets.training.data.labels import classes_allowed, right_answers
+from covidnets.training.data.lesion_masks import lesion_on_canvas
 from covidnets.training.data.split_file import Entry
 
 _NO_PIXELS = np.zeros((0, 0), np.uint8)
@@ -53,9 +54,17 @@ class Examples:
     prepared: tuple[Prepared, ...]
     digests: frozenset[bytes]
     classes: tuple[str, ...]
+    # The masks of ill slices that have one, by row.
+    lesions: Mapping[int, Grey]
 
     def __len__(self) -> int:
         return len(self.canvases)
+
+    @property
+    def clear(self) -> Tensor:
+        """The slices that are known to show no disease."""
+        healthy = torch.tensor([name == HEALTHY for name in self.classes])
+        return (self.targets.classes == healthy).all(1)
 
     @property
     def sources(self) -> NDArray[np.str_]:
@@ -75,15 +84,21 @@ def load_examples(
 ) -> Examples:
     studies: dict[tuple[Entry, str | None], int] = {}
     rows, slices, crops, digests = [], [], [], set()
+    lesions: dict[int, Grey] = {}
     for entry in tqdm(
         entries, f"reading {purpose} slices", unit=" folders", disable=None, leave=False
     ):
         label = entry.folder.label
-        for _, mark, found in entry.folder.slices(size) if classes_allowed(label, classes) else ():
+        labelled = entry.folder.slices(size) if classes_allowed(label, classes) else ()
+        for source, mark, found in labelled:
             if not found or not (right := right_answers(label, mark.shows_disease, classes)):
                 continue
             study = studies.setdefault((entry, found.scan), len(studies))
             prepared, targets = found.prepared, _targets(right, mark, study, classes)
+            if mark.mask and source.volume:
+                raise DataError(f"{source.volume} is a volume, and a mask is for one slice")
+            if mark.mask and HEALTHY not in right:
+                lesions[len(rows)] = lesion_on_canvas(mark.mask, found)
             rows.append((prepared.canvas, astuple(prepared.box), study, *targets))
             slices.append(replace(found.slice, grey=_NO_PIXELS))
             crops.append(replace(prepared, canvas=_NO_PIXELS))
@@ -104,6 +119,7 @@ def load_examples(
         tuple(crops),
         frozenset(digests),
         tuple(classes),
+        lesions,
     )
 
 

@@ -31,6 +31,7 @@ class Mark:
     shows_disease: bool | None = None
     opacity_percent: float | None = None
     position: float | None = None
+    mask: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,7 @@ def read_slice_table(path: Path) -> list[Entry]:
     listed = set()
     for line, row in read_rows(path, ("path", "person", "label", "split"), _COLUMNS):
         with at_line(path, line):
-            file = path.parent / row["path"].replace("\\", "/")
-            if not (row["path"] and file.is_file()):
-                raise ValueError(f"there is no file {row['path']!r} beside the table")
+            file = _file(path, row["path"])
             if file in listed:
                 raise ValueError(f"{row['path']!r} is listed twice")
             if not (row["person"] and row["label"]):
@@ -36,7 +34,7 @@ def read_slice_table(path: Path) -> list[Entry]:
             listed.add(file)
             source, label = key(row.get("source") or path.stem), label_name(row["label"])
             group = file.parent, source, key(row["person"]), label, *side_of(row)
-            groups[group][file] = _mark(row, label)
+            groups[group][file] = _mark(row, label, path)
     if not groups:
         raise DataError(f"{path} lists no files")
     entries = [
@@ -46,7 +44,14 @@ def read_slice_table(path: Path) -> list[Entry]:
     return with_people_apart(entries, path)
 
 
-def _mark(row: Row, label: str) -> Mark:
+def _file(table: Path, name: str) -> Path:
+    file = table.parent / name.replace("\\", "/")
+    if not (name and file.is_file()):
+        raise ValueError(f"there is no file {name!r} beside the table")
+    return file
+
+
+def _mark(row: Row, label: str, table: Path) -> Mark:
     answer = whole(row.get("shows_disease", "").lower())
     if answer not in (*_UNKNOWN, *_ANSWERS):
         raise ValueError(f"shows_disease must be yes, no or empty, not {answer!r}")
@@ -55,7 +60,8 @@ def _mark(row: Row, label: str) -> Mark:
         raise ValueError("a healthy person's slice cannot show disease")
     if opacity is not None and not 0 <= opacity <= 100:
         raise ValueError(f"opacity_percent must lie between 0 and 100, not {opacity:g}")
-    return Mark(shows, opacity, _number(row, "position_mm", "mm"))
+    mask = None if row.get("mask", "").lower() in _UNKNOWN else _file(table, row["mask"])
+    return Mark(shows, opacity, _number(row, "position_mm", "mm"), mask)
 
 
 def _number(row: Row, column: str, unit: str) -> float | None:
