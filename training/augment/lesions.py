@@ -80,7 +80,7 @@ class Lesions:
         mirror = torch.where(draws.chance(0.5), -1, 1)
         at = (_grid(canvases) + draws.uniform(-0.05, 0.05, 2)) * zoom
         at = torch.cat([at[:, :1], at[:, 1:] * mirror], 1)
-        density, mask = _sample(planes, at).split(1, 1)
+        density, mask = _sample(planes, at).chunk(2, 1)
         distance = (at - spot).square().sum(1, keepdim=True) / draws.scale(*_REAL_RADII) ** 2
         mask = mask * _bell(distance**2)
         density = (density * mask * draws.uniform(0.6, 1.1)).clamp(max=1)
@@ -89,7 +89,7 @@ class Lesions:
     def solid(self, canvases: Tensor, rows: Tensor, draws: Draws) -> Pasted:
         """A nodule, mass or band anywhere in the lung, whose edge has a real lesion's texture."""
         donors, planes, spot = self._draw(draws)
-        y, x = (_grid(canvases) - _somewhere(self._lungs[self._place[rows]], draws)).split(1, 1)
+        y, x = (_grid(canvases) - _somewhere(self._lungs[self._place[rows]], draws)).chunk(2, 1)
         angle = draws.uniform(0, 2 * math.pi)
         along, across = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
         texture = _sample(planes[:, :1], spot + torch.cat([across, along], 1))
@@ -139,7 +139,7 @@ def _lifted(canvas: Grey, box: Box, mask: Grey) -> NDArray[np.float32]:
     air = np.median(grey[grey <= dark + 0.3 * (tissue - dark)])
     density = ((canvas - air) / max(tissue - air, 1)).clip(0, 1)
     soft = cv2.GaussianBlur(mask / 255, (0, 0), _FEATHER * len(canvas))
-    return np.stack([density, soft]).astype(np.float32)
+    return np.array([density, soft], np.float32)
 
 
 def _lungs(canvas: Grey, box: Box) -> NDArray[np.bool_]:

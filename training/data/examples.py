@@ -97,9 +97,9 @@ def load_examples(
             prepared, targets = found.prepared, _targets(right, mark, study, classes)
             if mark.mask and source.volume:
                 raise DataError(f"{source.volume} is a volume, and a mask is for one slice")
-            if mark.mask and HEALTHY not in right:
-                lesions[len(rows)] = lesion_on_canvas(mark.mask, found)
             rows.append((prepared.canvas, astuple(prepared.box), study, *targets))
+            if mark.mask and HEALTHY not in right:
+                lesions[len(rows) - 1] = lesion_on_canvas(mark.mask, found)
             slices.append(replace(found.slice, grey=_NO_PIXELS))
             crops.append(replace(prepared, canvas=_NO_PIXELS))
             digests.add(found.digest)
