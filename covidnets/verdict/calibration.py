@@ -16,7 +16,8 @@ from covidnets.imaging.screen import ScreenLimits
 from covidnets.repository import Version
 from covidnets.verdict.rule import StudyRule
 
-# Format 1 lacks `weights`, the screen's `placement`, and the rule's focus, which defaults to none.
+# Format 1 lacks `weights`, the screen's `placement`, and the rule's focus and disease share,
+# which default to none.
 FORMAT_VERSION = 2
 Features = NDArray[np.float32]
 

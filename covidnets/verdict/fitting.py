@@ -11,7 +11,7 @@ from covidnets.probability import log_of, softmax
 from covidnets.protocol import HEALTHY, UNCERTAIN, ModelInfo, SliceRecord
 from covidnets.verdict.coverage import Values, are_placed
 from covidnets.verdict.evidence import Evidence, Slices, weigh
-from covidnets.verdict.rule import StudyRule, decide
+from covidnets.verdict.rule import StudyRule, decide, disease_share
 
 MIN_PEOPLE_PER_CLASS = 5
 _FOLDS = 5
@@ -131,6 +131,8 @@ def _fit(examples: Sequence[_Example], classes: Sequence[str]) -> StudyRule:
 
     # The other limits doubt only the oddest few studies, within bounds that no data set can move.
     foci = [each.evidence.focus for each in examples if set(each.case.labels) == {HEALTHY}]
+    ill = [each for each in found if classes[each.argmax()] != HEALTHY]
+    shares = [disease_share(each, classes) for each in ill]
     return replace(
         rule,
         min_confidence=min(_CONFIDENCES, key=cost),
@@ -138,6 +140,7 @@ def _fit(examples: Sequence[_Example], classes: Sequence[str]) -> StudyRule:
         # Other hospitals' ordinary scans are further out than any of these.
         max_novelty=max(1.5 * max(each.novelty for each in evidence), 2.5),
         max_healthy_focus=float(np.quantile(foci or [0], 0.95).clip(0.85, 0.96)),
+        min_disease_share=float(np.quantile(shares or [0], 0.05).clip(max=0.8)),
     )
 
 

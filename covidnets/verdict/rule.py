@@ -26,12 +26,19 @@ class StudyRule:
     # How far the worst run of slices counts, against the worst fifth of the lung.
     focus_weight: float = 0.0
     max_healthy_focus: float = 0.85
+    # Of the chance of any disease, the least that the leading one must have to be named.
+    min_disease_share: float = 0.0
 
     def blended(self, evidence: Evidence) -> Values:
         return evidence.pooled + self.focus_weight * (evidence.focused - evidence.pooled)
 
     def calibrated(self, blended: Values) -> Values:
         return softmax(self.scale * log_of(blended) + self.bias)
+
+
+def disease_share(probabilities: Values, classes: Sequence[str]) -> float:
+    ill = probabilities[np.array(classes) != HEALTHY]
+    return float(ill.max() / max(ill.sum(), 1e-30))
 
 
 def doubts(evidence: Evidence, rule: StudyRule) -> tuple[str, ...]:
@@ -65,6 +72,8 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
             reasons += ("a few slices clearly show disease",)
         # What decides a healthy verdict is how little its most suspicious slices show.
         support = 1 - support
+    elif disease_share(probabilities, model.classes) < rule.min_disease_share:
+        reasons += ("it shows disease, but not clearly which",)
 
     placed = are_placed(slices.positions)
     length = float((slices.lengths if placed else column(used, "thickness")).sum())

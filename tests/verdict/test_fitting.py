@@ -85,6 +85,18 @@ def test_no_fit_doubts_other_hospitals_or_overlooks_a_certain_focus():
     assert judge(records, rule).label != "healthy"
 
 
+def test_signs_of_two_diseases_name_neither_but_a_clear_scan_needs_no_such_choice():
+    rule = fit_rule(cases(15), MODEL).rule
+    assert rule.min_disease_share == 0.8
+    rule = StudyRule(min_disease_share=rule.min_disease_share)
+    mixed, plain, clear = (
+        judge(folder([shares] * 16), rule)
+        for shares in ((0.7, 0.02, 0.28), (0.6, 0.35, 0.05), (0.05, 0.9, 0.05))
+    )
+    assert mixed.uncertain_because == ("it shows disease, but not clearly which",)
+    assert (mixed.label, plain.label, clear.label) == ("uncertain", "covid", "healthy")
+
+
 @pytest.mark.parametrize("studies", [cases(1), cases(4) * 3, cases(20)[20:]])
 def test_too_few_people(studies):
     with pytest.raises(DataError, match="at least 5 people of each class"):
@@ -101,6 +113,7 @@ def test_a_calibration_from_release_0_2_opens_whole(tmp_path):
     old.save(tmp_path / "again")
     for found in (old, Calibration.load(tmp_path / "again")):
         assert astuple(found.rule)[:6] == (1.5, (0.25, -0.5, 0.25), 0.6, 0.4, 1.75, 0)
+        assert found.rule.min_disease_share == 0
         assert (found.screen.lung, found.screen.spine, found.screen.shortfall) == (0.015, 0.8, 2.5)
         assert (found.validation, found.weights) == ({"studies": 25}, ("ab12",))
         assert found.novelty(["ab12"], [np.array([[9, 9, 5, 7]], "f")]) == [2.5]
