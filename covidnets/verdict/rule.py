@@ -12,6 +12,8 @@ from covidnets.verdict.coverage import Values, are_placed, column, missing_lung
 from covidnets.verdict.evidence import DECIDING_SHARE, SLAB_MM, Evidence, Slices, weigh
 
 _KEY_SLICES = 4
+# Clear lungs read under 2%. On unfamiliar scans, the opacity output sees what the classes may miss.
+_MAX_HEALTHY_OPACITY = 10.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
     best = int(probabilities.argmax())
     support = slices.probabilities.mean(1)[:, best]
 
+    opacity = np.average(column(used, "opacity_percent"), weights=slices.sizes * slices.lengths)
     reasons, missing = doubts(evidence, rule), missing_lung(records)
     errors = sum(record.status == "error" for record in records)
     if mostly_lost := errors >= DECIDING_SHARE * (errors + len(used)):
@@ -70,6 +73,8 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
         reasons += missing
         if evidence.focus > rule.max_healthy_focus:
             reasons += ("a few slices clearly show disease",)
+        if opacity > _MAX_HEALTHY_OPACITY:
+            reasons += ("too much of the lung is opaque",)
         # What decides a healthy verdict is how little its most suspicious slices show.
         support = 1 - support
     elif disease_share(probabilities, model.classes) < rule.min_disease_share:
@@ -77,7 +82,6 @@ def decide(records: Sequence[SliceRecord], model: ModelInfo, rule: StudyRule) ->
 
     placed = are_placed(slices.positions)
     length = float((slices.lengths if placed else column(used, "thickness")).sum())
-    opacity = np.average(column(used, "opacity_percent"), weights=slices.sizes * slices.lengths)
     key_slices = _strongest(slices.weights * support, slices.positions if placed else None)
     return Verdict(
         label=UNCERTAIN if reasons else model.classes[best],

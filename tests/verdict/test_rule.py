@@ -101,6 +101,15 @@ def test_each_doubt_makes_a_study_uncertain_and_is_named():
         assert (found.label, found.uncertain_because) == ("uncertain", (doubt,))
 
 
+@pytest.mark.parametrize(
+    ("percent", "label"), [(None, "healthy"), (3, "healthy"), (37, "uncertain")]
+)
+def test_an_opaque_lung_is_not_healthy_whatever_its_slices_are_called(percent, label):
+    found = judge([replace(each, opacity_percent=percent) for each in scan(5)])
+    assert found.label == label
+    assert found.uncertain_because == ("too much of the lung is opaque",) * (label == "uncertain")
+
+
 def test_opacity_is_weighted_by_lung():
     small, large = folder([COVID] * 2)
     small = replace(small, lung=0.1, opacity_percent=80)
