@@ -65,16 +65,14 @@ def test_scanner_series_get_their_verdicts_but_a_clear_part_of_one_does_not(clie
     root = real_data / "dicom/covid-ct-md"
     labels = [client.predict(root / name).studies[0].label for name in ("covid", "normal")]
     assert labels == ["covid", "healthy"]
-    for count in (3, 5):
-        (study,) = client.predict(sorted((root / "covid").iterdir())[:count]).studies
+    files = sorted((root / "covid").iterdir())
+    for count in (3, 4):
+        (study,) = client.predict(files[:count]).studies
         assert (study.label, study.complete) == ("uncertain", False)
+    assert client.predict(files[4]).slices[0].label == "covid", "the first patch of ground glass"
 
 
-def test_the_pneumonia_series_gets_no_wrong_class(client, real_data, request):
-    if request.node.callspec.params["client"] == "fast":
-        request.applymarker(
-            pytest.mark.xfail(reason="it says covid: see the model card", strict=True)
-        )
+def test_the_pneumonia_series_gets_no_wrong_class(client, real_data):
     (study,) = client.predict(real_data / "dicom/covid-ct-md/pneumonia").studies
     assert study.label in ("other", "uncertain")
 
