@@ -6,20 +6,18 @@ ends several points too low.
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from covidnets.networks.architectures import Network
 from covidnets.training.data.examples import Examples
 from covidnets.training.scoring import score
+from covidnets.verdict.coverage import Values
 
-# The most slices with and without opacity that are used. More change little.
+# The most slices with and without opacity that are used, to bound the time it takes.
 _OPAQUE, _CLEAR = 1500, 500
 # Relative to a feature's mean variance. Large weights would also magnify an engine's rounding.
 _RIDGE = 0.25
 # Errors count by their square up to this, and by their size beyond.
 _SMALL_ERROR = 0.04
-
-Values = NDArray[np.float64]
 
 
 @torch.no_grad()
