@@ -15,6 +15,9 @@ DECIDING_SHARE = 0.2
 SLAB_MM = 10.0
 # The least that counts as a focus of disease, and its share of slices that have no positions.
 _FOCUS_SLICES, _FOCUS_MM, _FOCUS_SHARE = 3, 15.0, 0.08
+# A focus that short is enough to doubt `healthy`. Naming a disease takes a longer run: the rule
+# is fitted on thick slices, and on thin ones a single false finding would fill the focus.
+_RUN_MM = 24.0
 # A slice counts in full from this share of the study's fullest. Slivers count less.
 _FULL_LUNG = 0.4
 
@@ -74,7 +77,7 @@ class Evidence:
     pooled: Values
     # The same, with it taken from the least healthy short run of slices.
     focused: Values
-    # That run's chance of disease.
+    # The chance of disease in the least healthy focus, which may be shorter than that run.
     focus: float
     # The most probability that any two networks place differently.
     disagreement: float
@@ -90,8 +93,9 @@ def weigh(slices: Slices, classes: Sequence[str]) -> Evidence:
     focused, focus = pooled, 0.0
     if HEALTHY in classes:
         healthy = classes.index(HEALTHY)
-        focus = _focus(slices, 1 - slices.probabilities.mean(1)[:, healthy])
-        focused = _pool(probabilities.mean(1), weights, classes, max(focus, 1 - pooled[healthy]))
+        illness = 1 - slices.probabilities.mean(1)[:, healthy]
+        focus, run = (_worst_run(slices, illness, length) for length in (_FOCUS_MM, _RUN_MM))
+        focused = _pool(probabilities.mean(1), weights, classes, max(run, 1 - pooled[healthy]))
     return Evidence(
         pooled,
         focused,
@@ -136,14 +140,14 @@ def _pool(
     return pooled
 
 
-def _focus(slices: Slices, illness: Values) -> float:
+def _worst_run(slices: Slices, illness: Values, millimetres: float) -> float:
     """The highest mean over a few slices in a row, which scattered false alarms do not reach."""
     # Lesions favour the bases, so only the thinnest slivers are held back.
     illness = illness * np.minimum(2.5 * slices.weights, 1)
     if are_placed(slices.positions):
         levels, level_of = np.unique(slices.positions, return_inverse=True)
         illness = np.bincount(level_of, illness) / np.bincount(level_of)
-        count = round(_FOCUS_MM / max(np.median(np.diff(levels)), 0.01))
+        count = round(millimetres / max(np.median(np.diff(levels)), 0.01))
     else:
         illness, count = np.sort(illness), round(_FOCUS_SHARE * len(illness))
     count = min(max(count, _FOCUS_SLICES), len(illness))

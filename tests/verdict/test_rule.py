@@ -47,6 +47,12 @@ def test_scattered_false_alarms_leave_a_scan_healthy(step):
     assert judge(records).label == "healthy"
 
 
+@pytest.mark.parametrize("step", [0.5, 2, 4, 6])
+def test_a_short_finding_weighs_the_same_however_thin_the_slices(step):
+    found = judge(scan(step, shows=between(60, 72, OTHER)), StudyRule(focus_weight=1))
+    assert found.probabilities["healthy"] == pytest.approx((OTHER[1] + HEALTHY[1]) / 2, abs=0.001)
+
+
 def test_a_few_odd_slices_do_not_decide_but_are_shown():
     records = scan(2, shows=between(100, 106, COVID))
     found = judge(records)
