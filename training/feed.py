@@ -23,7 +23,7 @@ _SOURCE_POWER = 0.75
 _BAG_POWER = 0.7
 # The server shows the networks nothing that the screen turns away, but the screen can err.
 _REFUSED_WEIGHT = 0.3
-# The class of a solid lesion. Without it, none is made.
+# The class of a synthetic lesion. Without it, none is made.
 _OTHER = "other"
 
 
@@ -37,17 +37,18 @@ class Feed:
 
     def __init__(self, examples: Examples, recipe: Recipe, seed: int, device: torch.device) -> None:
         self._recipe, self._seed = recipe, seed
-        pasting = recipe.real_lesions + recipe.solid_lesions > 0
-        self._lesions = Lesions.of(examples, device) if pasting else None
-        hosts = (
-            self._lesions.hosts if self._lesions else torch.zeros(len(examples), dtype=torch.bool)
-        )
+        self._lesions = Lesions.of(examples, device) if any(recipe.lesion_chances) else None
+        hosts = basal = torch.zeros(len(examples), dtype=torch.bool)
+        if self._lesions:
+            hosts, basal = self._lesions.hosts.chosen, self._lesions.hosts.basal
         rng = torch.Generator().manual_seed(seed)
         rows = _rows_by_step(examples, recipe, hosts, rng)
         # These stay on the CPU, so that choosing by them never waits for a GPU.
-        luck = torch.rand(rows.shape, generator=rng)
-        self._real = hosts[rows] & (luck < recipe.real_lesions)
-        self._solid = hosts[rows] & (1 - luck < recipe.solid_lesions) & (_OTHER in examples.classes)
+        luck = torch.rand(2, *rows.shape, generator=rng)
+        kinds = torch.bucketize(luck[0], torch.tensor(recipe.lesion_chances).cumsum(0), right=True)
+        # A slice's lesion, as an index into the recipe's chances. Other numbers mean none.
+        self._kinds = kinds.where(hosts[rows] & ((kinds == 0) | (_OTHER in examples.classes)), -1)
+        self._domes = basal[rows] & (luck[1] < recipe.domes)
         self._other = torch.tensor([name == _OTHER for name in examples.classes], device=device)
         self._rows = rows.to(device)
         self._canvases, self._boxes = examples.canvases.to(device), examples.boxes.to(device)
@@ -64,12 +65,11 @@ class Feed:
         rank, world, recipe = ranks.rank(), ranks.world_size(), self._recipe
         self._rng.manual_seed((self._seed * len(self) + step) * world + rank)
         # Neighbours stay in one process, since they may be a bag.
-        rows, real, solid = (
-            each[step].tensor_split(world)[rank] for each in (self._rows, self._real, self._solid)
+        rows, kinds, domes = (
+            each[step].tensor_split(world)[rank] for each in (self._rows, self._kinds, self._domes)
         )
         canvases, targets = self._canvases[rows], self._targets.of(rows)
-        self._paste(canvases, targets, rows, real, solid=False)
-        self._paste(canvases, targets, rows, solid, solid=True)
+        self._paste(canvases, targets, rows, kinds, domes)
         images = augment(
             canvases,
             self._boxes[rows],
@@ -80,21 +80,24 @@ class Feed:
         return Batch(images, targets)
 
     def _paste(
-        self, canvases: Tensor, targets: Targets, rows: Tensor, chosen: Tensor, solid: bool
+        self, canvases: Tensor, targets: Targets, rows: Tensor, kinds: Tensor, domes: Tensor
     ) -> None:
-        """Give the `chosen` slices a lesion and the answers that go with it, in place."""
-        if not (self._lesions and chosen.any()):
+        """Draw into clear slices, and give them the answers that go with it, in place."""
+        if not (lesions := self._lesions):
             return
-        at = chosen.nonzero()[:, 0].to(rows.device, non_blocking=True)
-        paste = self._lesions.solid if solid else self._lesions.real
-        canvases[at], shown, donors, opacity = paste(
-            canvases[at], rows[at], Draws(len(at), self._rng)
-        )
-        classes = self._other if solid else self._targets.classes[donors]
-        targets.classes[at] = classes.where(shown[:, None], targets.classes[at])
-        targets.opacity[at] = opacity.where(shown, targets.opacity[at])
-        # The teachers saw the slice without its lesion.
-        targets.taught[at] *= ~shown[:, None]
+        if len(at := domes.nonzero()[:, 0].to(rows.device, non_blocking=True)):
+            canvases[at] = lesions.dome(canvases[at], rows[at], Draws(len(at), self._rng))
+        for kind, paste in enumerate((lesions.real, lesions.mass, lesions.airless_part)):
+            if not len(at := (kinds == kind).nonzero()[:, 0].to(rows.device, non_blocking=True)):
+                continue
+            canvases[at], shown, opacity, donors = paste(
+                canvases[at], rows[at], Draws(len(at), self._rng)
+            )
+            classes = self._other if donors is None else self._targets.classes[donors]
+            targets.classes[at] = classes.where(shown[:, None], targets.classes[at])
+            targets.opacity[at] = opacity.where(shown, targets.opacity[at])
+            # The teachers saw the slice without its lesion.
+            targets.taught[at] *= ~shown[:, None]
 
 
 def _rows_by_step(
@@ -108,7 +111,7 @@ def _rows_by_step(
     if recipe.balance:
         # Slices that may be given a lesion come more often, so that as many stay clear.
         weights = _weights(examples, recipe)
-        weights[hosts] /= 1 - recipe.real_lesions - recipe.solid_lesions
+        weights[hosts] /= 1 - sum(recipe.lesion_chances)
         order = torch.multinomial(weights, drawn, True, generator=rng)
     else:
         rounds = range(math.ceil(recipe.epochs))

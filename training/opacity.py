@@ -15,7 +15,7 @@ from covidnets.verdict.coverage import Values
 # The most slices with and without opacity that are used, to bound the time it takes.
 _OPAQUE, _CLEAR = 1500, 500
 # Relative to a feature's mean variance. Large weights would also magnify an engine's rounding.
-_RIDGE = 0.25
+_RIDGE = 0.01
 # Errors count by their square up to this, and by their size beyond.
 _SMALL_ERROR = 0.04
 

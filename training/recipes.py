@@ -20,10 +20,12 @@ class Recipe:
     # Of this many unmarked slices of an ill patient, only the most suspicious must look ill.
     # With 1, every slice is taken at face value.
     bag_size: int = 1
-    # The chances that a clear slice is given part of a real lesion, or a solid one. The data set
-    # must have lesion masks.
+    # The chances that a clear slice is given part of a real lesion, a mass or an airless part, and
+    # that a basal one is given the top of a diaphragm. The data set must have lesion masks.
     real_lesions: float = 0
-    solid_lesions: float = 0
+    masses: float = 0
+    airless_parts: float = 0
+    domes: float = 0
     # With 0, or without such labels, the network gets no opacity output.
     opacity_weight: float = 0
     # Smoothing leaves a network too unsure, which a fitted temperature undoes.
@@ -31,6 +33,10 @@ class Recipe:
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)
+
+    @property
+    def lesion_chances(self) -> tuple[float, float, float]:
+        return self.real_lesions, self.masses, self.airless_parts
 
     def for_fine_tuning(self) -> "Recipe":
         """Small canvases and large steps would undo what a trained network knows."""
@@ -42,7 +48,7 @@ RECIPES = {
         optimiser="adamw",
         learning_rate=5e-4,
         weight_decay=0.05,
-        epochs=14,
+        epochs=18,
         batch_size=24,
         augmentation=Augmentation(
             degrees=8,
@@ -60,12 +66,15 @@ RECIPES = {
             sharpen=1,
             noise=13,
             local_contrast=0.12,
+            resave=0.5,
         ),
         label_smoothing=0.05,
         balance=True,
-        bag_size=2,
-        real_lesions=0.22,
-        solid_lesions=0.2,
+        bag_size=3,
+        real_lesions=0.2,
+        masses=0.15,
+        airless_parts=0.08,
+        domes=0.45,
         opacity_weight=5,
         fit_temperature=True,
         scales=(0.5, 0.625, 0.75, 0.875, 1),

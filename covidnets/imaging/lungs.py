@@ -21,6 +21,8 @@ from covidnets.imaging.masks import (
     opened,
 )
 
+# About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
+WORKING_SIDE = 160
 # Densities run from air (0) to soft tissue (1). Ground glass lies below this one, fat above.
 _AERATED = 0.75
 # Even emphysematous lung is denser than the gas in bowel, sinuses and windpipe.

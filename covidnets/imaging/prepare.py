@@ -7,14 +7,12 @@ import cv2
 import numpy as np
 
 from covidnets.imaging.canvas import Box, CanvasSize, Grey, fit
-from covidnets.imaging.lungs import Anatomy, find_anatomy
+from covidnets.imaging.lungs import WORKING_SIDE, Anatomy, find_anatomy
 from covidnets.imaging.masks import area, bounds, edge_share, filled, largest, opened, shrink
 from covidnets.imaging.measures import measure
 from covidnets.imaging.screen import Measures
 from covidnets.scans.slices import Slice
 
-# About 2 mm a pixel: enough to see the chest wall, at a tenth of the work.
-_WORKING_SIDE = 160
 _ABOVE_AIR = 0.5  # of the brightest grey level
 
 # As in the training slices, relative to the width of both lungs.
@@ -37,15 +35,15 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     cv2.setNumThreads(1)  # The networks need the cores, and these pictures are tiny.
     grey = slice.grey
     picture = _without_air(grey)
-    small = shrink(grey[picture.region], _WORKING_SIDE)
+    small = shrink(grey[picture.region], WORKING_SIDE)
     if _has_margin(grey[picture.region]) and (on_page := _picture_on_page(small)):
         picture = _scaled(on_page, small, picture)
-        small = shrink(grey[picture.region], _WORKING_SIDE)
+        small = shrink(grey[picture.region], WORKING_SIDE)
     anatomy = find_anatomy(small)
     chest = _chest(anatomy)
     crop = _scaled(chest, small, picture)
     canvas, box = fit(grey[crop.region], size)
-    view = small if crop == picture else shrink(grey[crop.region], _WORKING_SIDE)
+    view = small if crop == picture else shrink(grey[crop.region], WORKING_SIDE)
     return Prepared(canvas, box, crop, measure(view, anatomy, chest, slice.colour))
 
 

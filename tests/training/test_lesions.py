@@ -27,6 +27,7 @@ STILL = replace(
     augmentation=Augmentation(degrees=0, zoom=(1, 1), shift=0),
     scales=(1,),
     epochs=100,
+    domes=0,
 )
 
 
@@ -93,7 +94,7 @@ def test_a_wrong_mask_is_refused_with_the_cause(table, spoil, message):
         examples_of(table)
 
 
-@pytest.mark.parametrize("kind", ["real", "solid"])
+@pytest.mark.parametrize("kind", ["real", "mass", "airless_part"])
 def test_a_lesion_only_fills_air_in_the_lungs(table, kind):
     examples = examples_of(table)
     found, added = pasted(examples, kind)
@@ -102,18 +103,47 @@ def test_a_lesion_only_fills_air_in_the_lungs(table, kind):
     assert added.min() == 0
     assert not added[:, examples.canvases[CLEAR] > 240].any(), "bone and blood stay as they are"
     assert not added[:, [0, 0, -1, -1], [0, -1, 0, -1]].any()
-    assert ((found.opacity > 0) & (found.opacity < 0.3))[found.shown].all()
+    assert ((found.opacity > 0) & (found.opacity < (0.7 if kind == "airless_part" else 0.3)))[
+        found.shown
+    ].all()
 
 
 def test_a_real_lesion_keeps_its_place_on_either_side_and_a_solid_one_is_denser(table):
     examples = examples_of(table)
-    (found, real), (_, solid) = pasted(examples, "real"), pasted(examples, "solid")
+    (found, real), (_, solid) = pasted(examples, "real"), pasted(examples, "mass")
     y, x = np.argwhere(examples.lesions[ILL] > 127).mean(0)
     middles = np.array([np.argwhere(each.numpy() > 10).mean(0) for each in real[found.shown]])
     same, mirrored = (np.hypot(*(middles - place).T) < 20 for place in ((y, x), (y, 128 - x)))
     assert (same ^ mirrored).all()
     assert 0 < same.sum() < len(same)
     assert solid.amax((1, 2)).median() > 1.3 * real.amax((1, 2))[found.shown].median()
+
+
+def at_the_base(examples):
+    """The clear chest, with a heart that fills its front as it does just above the diaphragm."""
+    examples.canvases[CLEAR, 6:46, 36:92] = examples.canvases[CLEAR, 30, 66]
+    return examples
+
+
+def test_only_a_basal_slice_gets_a_dome_and_it_stays_healthy(table):
+    recipe = replace(STILL, real_lesions=0, masses=1e-9, airless_parts=0, domes=1, epochs=30)
+    for examples, basal in ((examples_of(table), False), (at_the_base(examples_of(table)), True)):
+        feed, clear = Feed(examples, recipe, 0, CPU), examples.canvases[CLEAR].float().sum()
+        batches = [feed.batch(step) for step in range(len(feed))]
+        healthy = CLASSES.index("healthy")
+        called = torch.cat([images[targets.classes[:, healthy]] for images, targets in batches])
+        assert len(called) > 10
+        assert (called.sum((1, 2)) > clear + 1000).tolist() == [basal] * len(called)
+
+
+def test_no_large_lesion_is_centred_where_a_dome_may_be(table):
+    def share_in_front(examples):
+        found, added = pasted(examples, "airless_part", 200)
+        added = added[found.shown]
+        return float((added[:, :48].sum((1, 2)) > added[:, 48:].sum((1, 2))).float().mean())
+
+    assert share_in_front(examples_of(table)) > 0.15
+    assert share_in_front(at_the_base(examples_of(table))) < 0.02
 
 
 def test_a_slice_is_called_healthy_exactly_when_it_stays_clear(table):
@@ -142,7 +172,7 @@ def test_nothing_is_pasted_without_masks_and_nothing_solid_without_its_class(tab
     examples = examples_of(table)
     assert Lesions.of(replace(examples, lesions={}), CPU) is None
     binary = examples_of(table, CLASSES[:2])
-    feed = Feed(binary, replace(STILL, real_lesions=0, solid_lesions=0.9), 0, CPU)
+    feed = Feed(binary, replace(STILL, real_lesions=0, masses=0.5, airless_parts=0.4), 0, CPU)
     for step in range(len(feed)):
         assert (feed.batch(step).targets.classes.sum(1) == 1).all()
 

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 from covidnets.imaging.canvas import PADDING
 from covidnets.training.augment.draws import Draws
+from covidnets.training.augment.planes import blur
+from covidnets.training.augment.storage import resaved
 
-_BLUR_RADIUS = 4
 # What lung windows make of air and of soft tissue, which some push past white.
 _AIR, _TISSUE = (0, 85), (200, 285)
 # A crop's width over its height, from pictures squashed into a square to broad chests.
@@ -39,6 +40,8 @@ class Augmentation:
     sharpen: float = 0
     noise: float = 0
     local_contrast: float = 0
+    # The chance of the faults of a small, lossy file.
+    resave: float = 0
 
 
 def augment(
@@ -53,6 +56,8 @@ def augment(
     above, below, before, after = (draws.sometimes(settings.trim) for _ in range(4))
     inside = (y >= above) & (y < 1 - below) & (x >= before) & (x < 1 - after)
     images = _rescanned(images, settings, scale, draws)
+    if settings.resave:
+        images = resaved(images, settings.resave, scale, draws)
     images = _moved((images - PADDING) * inside, height, width, settings, draws)
     return torch.clamp(images[:, 0] + PADDING, 0, 255)
 
@@ -72,12 +77,12 @@ def _rescanned(images: Tensor, settings: Augmentation, scale: float, draws: Draw
     """The same anatomy with another dose, reconstruction kernel, slice thickness and window."""
     air, tissue = _levels(images)
     # Noise comes before the kernel, which gives it part of its grain.
-    grain = _blur(draws.noise(images.shape[2:]), draws.uniform(0, scale))
+    grain = blur(draws.noise(images.shape[2:]), draws.uniform(0, scale))
     noise = draws.sometimes(settings.noise * scale**0.5)
     images = images + grain / grain.std((2, 3), keepdim=True) * noise
     # -1 is the blurred image, and positive amounts are unsharp masking.
     amount = torch.where(draws.chance(0.4), -1, draws.sometimes(settings.sharpen))
-    images = images + amount * (images - _blur(images, draws.uniform(0, settings.blur * scale)))
+    images = images + amount * (images - blur(images, draws.uniform(0, settings.blur * scale)))
     # Thicker slices show fainter vessels.
     coarse = F.interpolate(images, scale_factor=0.1, mode="area")
     around = F.interpolate(coarse, images.shape[2:], mode="bilinear")
@@ -119,12 +124,3 @@ def _moved(
     grid = F.affine_grid(torch.cat(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
     bends = draws.noise((height, width), height // 3, 2) * 2 * draws.sometimes(settings.warp)
     return F.grid_sample(images, grid + bends.movedim(1, -1), "bicubic", align_corners=False)
-
-
-def _blur(images: Tensor, sigma: Tensor) -> Tensor:
-    """A Gaussian blur with one sigma per image."""
-    offsets = torch.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1, device=images.device)
-    taps = (-0.5 * (offsets / sigma.clamp(min=0.01)) ** 2).softmax(-1)
-    planes = F.pad(images.transpose(0, 1), [_BLUR_RADIUS] * 4, mode="replicate")
-    planes = F.conv2d(planes, taps, groups=len(images))
-    return F.conv2d(planes, taps.transpose(2, 3), groups=len(images)).transpose(0, 1)
