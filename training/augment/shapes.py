@@ -54,7 +54,8 @@ def airless_part(hosts: Hosts, rows: Tensor, draws: Draws) -> Tensor:
     y, x = grid(lungs)
     side = edge[:, 1:].sign()
     both = fluid & draws.chance(0.4)
-    points = torch.cat(torch.broadcast_tensors(y, torch.where(both, x.abs() * side, x)), 1)
+    x = torch.where(both, x.abs() * side, x)
+    points = torch.cat([y.expand_as(x), x], 1)
     outwards = edge[:, 1:].atan2(edge[:, :1])
     angle = torch.where(fluid, draws.uniform(-0.3, 0.3), outwards + draws.uniform(-0.7, 0.7))
     along, across = turned(points - edge, angle)
@@ -64,7 +65,7 @@ def airless_part(hosts: Hosts, rows: Tensor, draws: Draws) -> Tensor:
     )
     rough = torch.where(fluid, draws.sometimes(0.005), draws.uniform(0.003, 0.02))
     beyond = beyond + rough * (blotches(lungs, 0.1, draws) + blotches(lungs, 0.025, draws) / 2)
-    beyond = beyond.minimum(points[:, 1:] * side)
+    beyond = beyond.minimum(x * side)
     bronchi = (blotches(lungs, 0.02, draws) - draws.uniform(1.2, 3)).clamp(0, 0.8) * ~fluid
     return (beyond / draws.scale(0.002, 0.008)).sigmoid() * (1 - bronchi)
 
