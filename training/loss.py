@@ -12,19 +12,16 @@ from covidnets.training.recipes import Recipe
 
 # An ensemble that is imitated counts this much, and the labels the rest.
 _TEACHER_SHARE = 0.7
-# What `healthy` is worth for an ill patient's slice that may be clear. Less than 1 draws a doubtful
-# slice towards the disease, and hardly moves one that is plainly clear.
-_UNSEEN_CREDIT = 0.5
 
 
 def loss_of(
     logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
 ) -> Tensor:
     """`logits` is [slices, classes], and `opacity` [slices]."""
-    logs, credit = logits.log_softmax(1), targets.classes.float()
+    logs, right = logits.log_softmax(1), targets.classes
     if recipe.bag_size > 1 and HEALTHY in classes:
-        credit = _credit_in_bags(logs.detach(), targets, classes.index(HEALTHY))
-    likelihood = (logs + credit.log()).logsumexp(1)
+        right = _right_in_bags(logs.detach(), targets, classes.index(HEALTHY))
+    likelihood = logs.masked_fill(~right, -torch.inf).logsumexp(1)
     likelihood = likelihood.lerp(logs.mean(1), recipe.label_smoothing)
     taught = targets.taught
     likelihood = likelihood.lerp((taught * logs).sum(1), _TEACHER_SHARE * taught.sum(1))
@@ -34,7 +31,7 @@ def loss_of(
     return loss
 
 
-def _credit_in_bags(logs: Tensor, targets: Targets, healthy: int) -> Tensor:
+def _right_in_bags(logs: Tensor, targets: Targets, healthy: int) -> Tensor:
     """A patient's label says what some of their slices show. The rest may be clear.
 
     So only an ill patient's least healthy slice in the batch must show the disease. Of a patient
@@ -47,8 +44,8 @@ def _credit_in_bags(logs: Tensor, targets: Targets, healthy: int) -> Tensor:
     # A slice that the batch's end parts from its mates has nothing to be compared with.
     picked = (mates.sum(1) > 1) & ~(mates & (evidence > evidence[:, None])).any(1)
     clear = torch.arange(logs.shape[1], device=logs.device) == healthy
-    excused = _UNSEEN_CREDIT * (clear & ((bags >= 0) & ~picked)[:, None])
-    return torch.where((picked & may_be_healthy)[:, None], clear, excused.maximum(targets.classes))
+    right = targets.classes | (clear & ((bags >= 0) & ~picked)[:, None])
+    return torch.where((picked & may_be_healthy)[:, None], clear, right)
 
 
 def _opacity_error(found: Tensor, wanted: Tensor) -> Tensor:

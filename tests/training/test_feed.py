@@ -77,7 +77,7 @@ def test_unmarked_slices_of_ill_patients_come_in_bags_of_one_patient(examples):
     bags, counts = targets.bags.unique_consecutive(return_counts=True)
     whole = counts[:-1][bags[:-1] >= 0]
     assert len(whole) > 1
-    assert (whole % 3 == 0).all()
+    assert (whole % 2 == 0).all()
 
 
 def test_a_rare_class_is_drawn_as_often_as_a_common_one(examples):

@@ -40,8 +40,8 @@ def test_a_marked_slice_costs_its_cross_entropy():
 
 
 def test_only_the_most_suspicious_slice_of_a_bag_must_look_ill():
-    assert loss(SLICES, COVID, [4, 4, 4]) == cost(0.6, 0.1 + 0.8 / 2, 0.2 + 0.5 / 2)
-    assert loss(SLICES, COVID, [4, 5, 5]) == cost(0.6 + 0.3 / 2, 0.1 + 0.8 / 2, 0.2)
+    assert loss(SLICES, COVID, [4, 4, 4]) == cost(0.6, 0.9, 0.7)
+    assert loss(SLICES, COVID, [4, 5, 5]) == cost(0.9, 0.9, 0.2)
     assert loss(SLICES, COVID, [4, 4, 4], bag_size=1) == cost(0.6, 0.1, 0.2)
 
 

@@ -49,7 +49,7 @@ class Hosts:
 
     def places(self, rows: Tensor) -> Tensor:
         """[slices, 2, height, width]: each pixel's y and x, from -1 to 1 across both lungs."""
-        ends = self._ends[self._place[rows]][..., None, None]
+        ends: Tensor = self._ends[self._place[rows]][..., None, None]
         first, last = ends[:, 0], ends[:, 1]
         return (grid(self._lungs) * 2 - first - last) / (last - first)
 

@@ -24,7 +24,7 @@ _REAL_RADII = 0.05, 0.6
 _FEATHER = 0.008
 # The least that a lesion must add, as an area of air turned to tissue. Less may be a vessel, or
 # the chest wall's own unevenness.
-_LEAST_REAL, _LEAST_MASS, _LEAST_AIRLESS = 0.0007, 0.002, 0.012
+_LEAST_REAL, _LEAST_MASS, _LEAST_AIRLESS = 0.0007, 0.002, 0.03
 _LEAST_LESION = 0.003  # of a donor's crop
 
 

@@ -16,7 +16,7 @@ _BANDS = 0.35  # of masses, which are drawn out like scars and collapsed lobules
 # Places, from -1 to 1 across both lungs. The diaphragm rises into the front and middle of a lung,
 # clear of the chest wall, where a haze would be ground glass.
 _DOME_Y, _DOME_X, _DOME_RADII, _DOME_REACH = (-0.4, 0.2), (0.42, 0.64), (0.16, 0.36), 0.92
-_BEHIND_DOME = 0.3
+_BEHIND_DOME, _BESIDE_HILUM = 0.3, 0.45
 _FLUID_LEVELS = 0.25, 0.85
 
 
@@ -70,7 +70,8 @@ def airless_part(hosts: Hosts, rows: Tensor, draws: Draws) -> Tensor:
     return (beyond / draws.scale(0.002, 0.008)).sigmoid() * (1 - bronchi)
 
 
-def _room(hosts: Hosts, rows: Tensor, anywhere: Tensor | bool = False) -> Tensor:
-    """The lung in which solid tissue cannot be the diaphragm."""
-    behind = hosts.places(rows)[:, 0] > _BEHIND_DOME
-    return hosts.lungs(rows) & (behind | ~hosts.are_basal(rows) | anywhere)
+def _room(hosts: Hosts, rows: Tensor, unlike_a_dome: Tensor | bool = False) -> Tensor:
+    """The lung in which solid tissue cannot be the aorta, a hilum or the diaphragm."""
+    y, x = hosts.places(rows).unbind(1)
+    clear_of_dome = (y > _BEHIND_DOME) | ~hosts.are_basal(rows) | unlike_a_dome
+    return hosts.lungs(rows) & (x.abs() > _BESIDE_HILUM) & clear_of_dome
