@@ -19,7 +19,7 @@ from covidnets.networks.checkpoint import Checkpoint
 from covidnets.weights import SHIPPED
 
 # Enough launches in a graph to hide the cost of starting it and waiting for it.
-REPEATS, ROUNDS = 50, 7
+REPEATS, ROUNDS = 30, 3
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,10 @@ def test_the_search_reaches_a_distant_best_from_every_shipped_tile():
 
     for regimes in json.loads(SETTINGS.read_text()).values():
         for tile in (tile for tiles in regimes.values() for tile in tiles.values()):
-            assert tune.climb(Tile(*tile), cost)[0] == goal
+            climb = tune.Climb(Tile(*tile))
+            while climb.untried():
+                climb.step(cost)
+            assert climb.tile == goal
 
 
 def test_tuning_adds_this_gpus_tiles_and_keeps_the_others(interpreter, tmp_path):
