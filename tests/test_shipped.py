@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import pydicom
 import pytest
+from scipy.interpolate import interp1d
 
 from covidnets import Client
 from covidnets.export.publish import export
@@ -13,6 +15,7 @@ from covidnets.training.data.data_sets import read_data_sets
 from covidnets.training.data.slice_table import read_slice_table
 from covidnets.weights import FOLDER, MODELS, SHIPPED
 from tests.models import pytorch_probabilities
+from tests.samples import nifti_image
 from tests.servers import run
 
 
@@ -70,6 +73,19 @@ def test_scanner_series_get_their_verdicts_but_a_clear_part_of_one_does_not(clie
         (study,) = client.predict(files[:count]).studies
         assert (study.label, study.complete) == ("uncertain", False)
     assert client.predict(files[4]).slices[0].label == "covid", "the first patch of ground glass"
+
+
+@pytest.mark.parametrize("step", [2, 4])
+@pytest.mark.parametrize("kind", ["nearest", "linear"])
+def test_the_normal_series_is_healthy_when_its_slices_are_thin(client, real_data, step, kind):
+    files = (real_data / "dicom/covid-ct-md/normal").iterdir()
+    series = sorted(map(pydicom.dcmread, files), key=lambda each: each.ImagePositionPatient[2])
+    levels = np.array([each.ImagePositionPatient[2] for each in series], float)
+    values = [each.pixel_array + np.float32(each.RescaleIntercept) for each in series]
+    thin = interp1d(levels, values, kind, axis=0)(np.arange(levels[0], levels[-1], step))
+    volume = nifti_image(thin.round().astype(np.int16), step).to_bytes()
+    (study,) = client.predict(volume).studies
+    assert (study.label, study.complete) == ("healthy", True)
 
 
 def test_the_pneumonia_series_gets_no_wrong_class(client, real_data):
