@@ -28,7 +28,7 @@ _OTHER = "other"
 
 
 class Batch(NamedTuple):
-    images: Tensor  # [slices, height, width]
+    images: Tensor  # [views * slices, height, width]
     targets: Targets
 
 
@@ -71,11 +71,11 @@ class Feed:
         canvases, targets = self._canvases[rows], self._targets.of(rows)
         self._paste(canvases, targets, rows, kinds, domes)
         images = augment(
-            canvases,
-            self._boxes[rows],
+            canvases.repeat(recipe.views, 1, 1),
+            self._boxes[rows].repeat(recipe.views, 1),
             recipe.augmentation,
             self.scale(step),
-            Draws(len(rows), self._rng),
+            Draws(recipe.views * len(rows), self._rng),
         )
         return Batch(images, targets)
 

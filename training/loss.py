@@ -17,18 +17,31 @@ _TEACHER_SHARE = 0.7
 def loss_of(
     logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
 ) -> Tensor:
-    """`logits` is [slices, classes], and `opacity` [slices]."""
-    logs, right = logits.log_softmax(1), targets.classes
+    """`logits` is [views * slices, classes], and `opacity` [views * slices]."""
+    views = logits.log_softmax(1).split(len(targets.classes))
+    loss = torch.stack([_class_error(logs, targets, classes, recipe) for logs in views]).mean()
+    if len(views) > 1:
+        loss = loss + recipe.consistency * _disagreement(*views)
+    if opacity is not None:
+        error = _opacity_error(opacity.view(len(views), -1), targets.opacity)
+        loss = loss + recipe.opacity_weight * error
+    return loss
+
+
+def _disagreement(first: Tensor, second: Tensor) -> Tensor:
+    """The Kullback-Leibler divergence of log probabilities, averaged over both directions."""
+    return ((first.exp() - second.exp()) * (first - second)).sum(1).mean() / 2
+
+
+def _class_error(logs: Tensor, targets: Targets, classes: Sequence[str], recipe: Recipe) -> Tensor:
+    right = targets.classes
     if recipe.bag_size > 1 and HEALTHY in classes:
         right = _right_in_bags(logs.detach(), targets, classes.index(HEALTHY))
     likelihood = logs.masked_fill(~right, -torch.inf).logsumexp(1)
     likelihood = likelihood.lerp(logs.mean(1), recipe.label_smoothing)
     taught = targets.taught
     likelihood = likelihood.lerp((taught * logs).sum(1), _TEACHER_SHARE * taught.sum(1))
-    loss = -likelihood.mean()
-    if opacity is not None:
-        loss = loss + recipe.opacity_weight * _opacity_error(opacity, targets.opacity)
-    return loss
+    return -likelihood.mean()
 
 
 def _right_in_bags(logs: Tensor, targets: Targets, healthy: int) -> Tensor:

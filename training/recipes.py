@@ -26,6 +26,8 @@ class Recipe:
     masses: float = 0
     airless_parts: float = 0
     domes: float = 0
+    # With more than 0, each slice is varied twice, and unequal answers cost this much.
+    consistency: float = 0
     # With 0, or without such labels, the network gets no opacity output.
     opacity_weight: float = 0
     # Smoothing leaves a network too unsure, which a fitted temperature undoes.
@@ -33,6 +35,10 @@ class Recipe:
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)
+
+    @property
+    def views(self) -> int:
+        return 2 if self.consistency else 1
 
     @property
     def lesion_chances(self) -> tuple[float, float, float]:
@@ -75,6 +81,7 @@ RECIPES = {
         masses=0.15,
         airless_parts=0.06,
         domes=0.45,
+        consistency=1,
         opacity_weight=5,
         fit_temperature=True,
         scales=(0.5, 0.625, 0.75, 0.875, 1),
