@@ -29,7 +29,8 @@ from covidnets.training.scoring import best_device
 from tests.models import CLASSES, PAIR
 
 ROUNDS = 3
-RECIPE = RECIPES["default"]
+# One view of each slice, as the plain loop has.
+RECIPE = replace(RECIPES["default"], consistency=0)
 BATCH = RECIPE.batch_size
 # On a CPU, loader processes would only take cores from the network.
 SLICES, WORKERS = (7680, available_cores()) if torch.cuda.is_available() else (BATCH, 0)

@@ -71,6 +71,15 @@ def test_a_batch_depends_on_its_step_alone(examples):
     assert not torch.equal(first.images, other.images)
 
 
+def test_both_views_show_the_same_slices_varied_apart(examples):
+    images, targets = feed(examples, augmentation=replace(STILL, noise=9), scales=(1,)).batch(0)
+    first, second = images.split(len(targets.classes))
+    assert not torch.equal(first, second)
+    # Sums over rows do not change with mirroring.
+    assert (first - second).mean(2).abs().max() < 10 < (first - second.roll(2, 0)).mean(2).max()
+    assert len(feed(examples, "paper").batch(0).images) == len(examples)
+
+
 def test_unmarked_slices_of_ill_patients_come_in_bags_of_one_patient(examples):
     targets = feed(examples).batch(0).targets
     assert torch.equal(targets.bags < 0, targets.classes[:, CLASSES.index("healthy")])

@@ -28,6 +28,7 @@ STILL = replace(
     scales=(1,),
     epochs=100,
     domes=0,
+    consistency=0,
 )
 
 

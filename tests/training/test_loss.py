@@ -62,3 +62,12 @@ def test_opacity_costs_its_error_where_it_is_known(found, wanted, error):
 def test_a_teacher_counts_more_than_the_label():
     expected = -0.3 * math.log(0.6) - 0.7 * math.log(0.1)
     assert loss(SLICES[:1], COVID, taught=(0, 0, 1)) == pytest.approx(expected)
+
+
+def test_two_views_cost_their_mean_and_their_disagreement():
+    targets = Targets(torch.tensor([COVID]), torch.tensor([-1]), torch.ones(1), torch.zeros(1, 3))
+    logs, recipe = torch.tensor(SLICES[:2]).log(), replace(PLAIN, consistency=3)
+    divergence = F.kl_div(logs, logs.flip(0), reduction="batchmean", log_target=True)
+    found = loss_of(logs, torch.tensor([1, 0.5]), targets, CLASSES, recipe) - 3 * divergence
+    assert float(found) - 0.49 / 2 == cost(0.6, 0.1)
+    assert float(loss_of(logs[[0, 0]], None, targets, CLASSES, recipe)) == cost(0.6)
