@@ -18,7 +18,7 @@ def loss_of(
     logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
 ) -> Tensor:
     """`logits` is [views * slices, classes], and `opacity` [views * slices]."""
-    views = logits.log_softmax(1).split(len(targets.classes))
+    views = torch.split(logits.log_softmax(1), len(targets.classes))
     loss = torch.stack([_class_error(logs, targets, classes, recipe) for logs in views]).mean()
     if len(views) > 1:
         loss = loss + recipe.consistency * _disagreement(*views)

@@ -49,9 +49,9 @@ class Hosts:
 
     def places(self, rows: Tensor) -> Tensor:
         """[slices, 2, height, width]: each pixel's y and x, from -1 to 1 across both lungs."""
-        ends: Tensor = self._ends[self._place[rows]][..., None, None]
-        first, last = ends[:, 0], ends[:, 1]
-        return (grid(self._lungs) * 2 - first - last) / (last - first)
+        first, last = self._ends[self._place[rows]][..., None, None].unbind(1)
+        places: Tensor = (grid(self._lungs) * 2 - first - last) / (last - first)
+        return places
 
     def are_basal(self, rows: Tensor) -> Tensor:
         return self._basal[rows, None, None]
