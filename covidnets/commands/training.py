@@ -89,6 +89,13 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         help="one in N unmarked slices of an ill patient must look ill (default: the recipe's)",
     )
     add(
+        "--consistency",
+        type=_number_or_zero,
+        metavar="WEIGHT",
+        help="of the loss between two views of a slice; 0 shows one view (default: the recipe's)",
+    )
+    add("--every-layer", action="store_true", help="also train the layers that the paper freezes")
+    add(
         "--teachers",
         type=Path,
         nargs="*",
@@ -117,6 +124,10 @@ def _number(text: str) -> float:
         raise ArgumentTypeError(f"{text!r} is not a number above 0")
     # A run is known by its settings as text, so 12 and 12.0 must read alike.
     return int(number) if (number := float(text)).is_integer() else number
+
+
+def _number_or_zero(text: str) -> float:
+    return 0 if re.fullmatch(r"0*\.?0+", text) else _number(text)
 
 
 def split(options: Namespace) -> None:
@@ -184,6 +195,8 @@ def _settings(options: Namespace) -> "Settings":
         recipe,
         epochs=options.epochs or recipe.epochs,
         bag_size=options.bag_size or recipe.bag_size,
+        consistency=recipe.consistency if options.consistency is None else options.consistency,
+        every_layer=options.every_layer,
         batch_size=options.batch_size or max(recipe.batch_size, 2 * world_size()),
     )
     canvas = CanvasSize(*options.canvas)
