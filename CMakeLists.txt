@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(covidnets LANGUAGES CXX)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 include(kernels/kernels.cmake)
 

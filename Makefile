@@ -1,6 +1,6 @@
-# The bundled Triton needs numpy 1, and that needs Python 3.11 or 3.12.
-PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.11,$(shell \
-	$(name) -c 'import sys; sys.version_info[:2] in [(3, 11), (3, 12)] and print("$(name)")' 2>/dev/null)))
+# Triton runs covidnets in Python 3.12. NVIDIA's container has no other, and the bundled server
+# needs numpy 1, which ends there. pyenv hides a version that is not asked for.
+PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null)
 BIN := .venv/bin
 # The Python sources are installed in place; only these need another install when they change.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/*)
@@ -68,11 +68,18 @@ bench-gpu: $(if $(PYTEST),,setup)
 gpu-run: $(if $(PYTHON_GPU),,.venv/.gpu)
 	$(or $(PYTHON_GPU),$(BIN)/python) -m benchmarks.gpu $(ARGS)
 
-$(BIN)/pip:
-	@$(or $(PYTHON),$(error covidnets needs Python 3.11 or 3.12; name one with PYTHON=path)) -m venv .venv
+NO_PYTHON := Triton needs Python 3.12. Install it (for example: uv python install 3.12), \
+	name one with PYTHON=path, or install micromamba, which fetches it
+
+$(BIN)/pip3.12:
+	@$(if $(PYTHON),"$(PYTHON)" -V | grep -q ' 3\.12\.',command -v micromamba >/dev/null) || \
+		{ echo "$(NO_PYTHON)" >&2; exit 2; }
+	@rm -rf .venv
+	@$(if $(PYTHON),,micromamba create -y -q -p "$$PWD/.venv/python" -c conda-forge python=3.12 >&2)
+	@"$(or $(PYTHON),.venv/python/bin/python)" -m venv .venv
 
 # Unlike -c, the variables also reach the builds of packages that have no wheel.
-.venv/.run .venv/.all .venv/.dev .venv/.gpu: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip
+.venv/.run .venv/.all .venv/.dev .venv/.gpu: .venv/.%: $(BUILD_INPUTS) | $(BIN)/pip3.12
 	@echo "Installing covidnets[$(EXTRAS_$*)] into .venv. The first time takes a few minutes." >&2
 	@PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
 		$(BIN)/pip install --quiet -e '.[$(EXTRAS_$*)]' >&2

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tests.samples import write_series
 
 ROOT = Path(__file__).parents[1]
 GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost")
+NEWEST = "python3.15"
 SLICES = 8
 PREDICT = "covidnets", "predict", "scan", "--format=json"
 
@@ -45,9 +47,10 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clone(home):
-    """A new clone after `make run`."""
+    """A new clone after `make run`, which fetches Triton's Python if it has the means."""
     clone = home / "my clone"
-    assert "passed the parity gate" in call("make", "run", cwd=clone).stderr
+    fetch = ["PYTHON="] if shutil.which("micromamba") and platform.machine() == "x86_64" else []
+    assert "passed the parity gate" in call("make", "run", *fetch, cwd=clone).stderr
     return clone
 
 
@@ -65,36 +68,54 @@ def test_make_run_writes_dicom_results_and_leaves_git_clean(home, clone):
     assert not call("git", "status", "--porcelain", cwd=clone).stdout
 
 
-@pytest.fixture(scope="module")
-def venv(home):
+def environment_of(python, folder):
     """A user's own environment, with none of our pins. Each test replaces its covidnets."""
-    call(sys.executable, "-m", "venv", "venv", cwd=home)
+    call(python, "-m", "venv", folder, cwd=folder.parent)
     return lambda program, *arguments, **options: call(
-        home / "venv/bin" / program, *arguments, cwd=home, **options
+        folder / "bin" / program, *arguments, cwd=folder.parent, **options
     )
 
 
-def test_the_client_wheel_calls_a_server_with_numpy_2(home, clone, venv):
-    venv("pip", "wheel", "--no-deps", clone / "client")
+@pytest.fixture(scope="module")
+def venv(home):
+    return environment_of(sys.executable, home / "venv")
+
+
+@pytest.fixture(scope="module")
+def newest(home):
+    if not shutil.which(NEWEST):
+        pytest.skip(f"needs {NEWEST}")
+    return environment_of(NEWEST, home / "newest")
+
+
+def test_the_client_wheel_calls_a_server_from_the_newest_python(home, clone, newest):
+    newest("pip", "wheel", "--no-deps", clone / "client")
     (wheel,) = home.glob("covidnets-*-py3-none-any.whl")
     assert wheel.stat().st_size < 1e6
-    venv("pip", "install", wheel, "numpy>=2")
+    newest("pip", "install", wheel)
     server = servers.Server(clone / "model_repository")
     server.command[: len(servers.COVIDNETS)] = [clone / ".venv/bin/covidnets"]
     with server:
         remote = *PREDICT, "--url", server.url
-        assert classified(venv(*remote, "--output=remote")) == SLICES
-        refused = venv(*remote, "--output=refused", "--dicom", check=False)
+        assert classified(newest(*remote, "--output=remote")) == SLICES
+        refused = newest(*remote, "--output=refused", "--dicom", check=False)
     assert list(home.glob("remote/**/*.html"))
     assert "pip install './client[dicom-output]'" in refused.stderr
-    assert "pip install '.[triton]'" in venv(*PREDICT, check=False).stderr
-    assert "pip install '.[triton]'" in venv("covidnets", "doctor", check=False).stdout
+    assert "make serve" in newest(*PREDICT, check=False).stderr
+    assert "make serve" in newest("covidnets", "doctor", check=False).stdout
+
+
+def test_the_newest_python_exports_what_the_clone_serves(home, clone, newest):
+    newest("pip", "install", f"{clone}[triton]")
+    assert "passed the parity gate" in newest("covidnets", "export", "--repository=new").stderr
+    roots = home / "new", clone / "model_repository"
+    assert len({Repository(root).current().model.id for root in roots}) == 1
 
 
 def test_both_builds_install_from_a_git_url(home, clone, venv):
-    venv("pip", "uninstall", "--yes", "covidnets")
     venv("pip", "install", f"covidnets @ {GIT_URL}#subdirectory=client")
     assert venv("covidnets", "--version").stdout.endswith("+client\n")
+    assert "pip install '.[triton]'" in venv(*PREDICT, check=False).stderr
     venv("pip", "install", f"covidnets[triton] @ {GIT_URL}")
     assert_serves_as_the_clone_does(home, clone, venv)
 

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from covidnets.client.identity import (
     absolute,
@@ -18,7 +17,6 @@ from covidnets.client.identity import (
 from covidnets.client.results import SliceResult
 from covidnets.scans.sources import Source
 
-Key = TypeVar("Key", bound=Hashable)
 Slices = list[SliceResult]
 # A GPU's answer for one slice varies by less than this with the batch that it is in.
 _SAME_PROBABILITY = 2e-3
@@ -198,7 +196,7 @@ def _look_alike(one: SliceResult, other: SliceResult) -> bool:
     )
 
 
-def _by(results: Slices, key: Callable[[SliceResult], Key]) -> dict[Key, Slices]:
+def _by[Key: Hashable](results: Slices, key: Callable[[SliceResult], Key]) -> dict[Key, Slices]:
     groups = defaultdict(list)
     for result in results:
         groups[key(result)].append(result)

@@ -1,6 +1,7 @@
 """Telling users which extra to install, before an import fails halfway through a command."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -27,7 +28,15 @@ def require(*extras: str) -> None:
 
 def require_server() -> None:
     """A machine with a Triton of its own does not need the bundled one."""
-    require("server" if shutil.which("tritonserver") else "triton")
+    if shutil.which("tritonserver"):
+        require("server")
+    elif sys.version_info[:2] == (3, 12):
+        require("triton")
+    else:
+        raise UsageError(
+            "the bundled Triton needs Python 3.12. In a covidnets checkout, run `make serve`, "
+            "and then give the URL 127.0.0.1:8001"
+        )
 
 
 def _missing(extra: str) -> Iterator[str]:

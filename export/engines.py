@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import onnx
 
@@ -14,7 +13,6 @@ from covidnets.errors import CovidNetsError, ExportError, UsageError
 from covidnets.export import fused_cpu, fused_gpu, gate, tensorrt
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 _BUILDERS: dict[str, Callable[[onnx.ModelProto, Path], None]] = {
     "tensorrt": tensorrt.build,
@@ -30,7 +28,7 @@ class EngineFailedError(ExportError):
     """An engine could not be built or loaded, or failed the gate. Another may do."""
 
 
-def with_best_engine(requested: str | None, attempt: Callable[[str], Result]) -> Result:
+def with_best_engine[Result](requested: str | None, attempt: Callable[[str], Result]) -> Result:
     """`attempt(engine)` for the requested engine, or else for the best one that does not fail."""
     if requested is not None:
         return _with_named_engine(requested, attempt)
@@ -44,7 +42,7 @@ def with_best_engine(requested: str | None, attempt: Callable[[str], Result]) ->
     return attempt(engine)
 
 
-def _with_named_engine(engine: str, attempt: Callable[[str], Result]) -> Result:
+def _with_named_engine[Result](engine: str, attempt: Callable[[str], Result]) -> Result:
     if engine not in ENGINES:
         raise UsageError(f"unknown engine {engine!r}; choose from {', '.join(ENGINES)}")
     try:

@@ -90,6 +90,17 @@ def test_the_smallest_extra_that_helps_is_named(monkeypatch, absent, asked, name
     assert str(raised.value).endswith(f"pip install -e '.[{named}]'")
 
 
+def test_make_refuses_another_python_before_it_touches_the_environment(tmp_path):
+    (tmp_path / ".venv/kept").mkdir(parents=True)
+    (tmp_path / "python").write_text("#!/bin/sh\necho Python 3.15.1")
+    (tmp_path / "python").chmod(0o755)
+    command = ["make", "-f", ROOT / "Makefile", ".venv/bin/pip3.12", "PYTHON=./python"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode
+    assert "Triton needs Python 3.12" in result.stderr
+    assert (tmp_path / ".venv/kept").exists()
+
+
 def test_a_remote_caller_needs_nothing_of_the_server_or_of_unix(server, tmp_path):
     absent = "cv2 onnx platformdirs psutil safetensors torch"
     absent += " covidnets.engines._kernels covidnets.model_repository"

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any
 
 from covidnets.errors import BadInputError, RefusedError, SkippedError, UsageError
 from covidnets.scans import limits
@@ -57,7 +57,7 @@ class Source:
     refusal: RefusedError | None = field(default=None, compare=False)  # if listing has found one
 
 
-Input: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Dataset | Volume | Source"
+type Input = str | os.PathLike[str] | bytes | IO[bytes] | Dataset | Volume | Source
 
 
 def find_sources(paths: Sequence[Path]) -> Iterator[Source]:

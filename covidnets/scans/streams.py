@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, NamedTuple, TypeVar, cast
+from typing import IO, Any, NamedTuple, cast
 
 from isal import igzip, isal_zlib  # They unpack in half of zlib's time.
 
@@ -19,8 +19,6 @@ from covidnets.scans import limits
 from covidnets.scans.frames import Frame
 from covidnets.scans.guard import as_refusal, guarded
 from covidnets.scans.header import NO_HEADER, Header
-
-T = TypeVar("T")
 
 _SPOOL_IN_MEMORY = 16 * limits.MIB
 _CHUNK_BYTES = 1 << 16
@@ -118,7 +116,7 @@ class OpenFiles:
         self._slots: list[tuple[File, Any, ExitStack]] = []
         weakref.finalize(self, _close_from, self._slots, 0)
 
-    def keep(
+    def keep[T](
         self, file: File, enter: Callable[[File, "OpenFiles"], AbstractContextManager[T]]
     ) -> T:
         if not any(kept is file for kept, _, _ in self._slots):

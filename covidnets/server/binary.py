@@ -53,7 +53,7 @@ class Triton:
         if self.version < _FIRST_NUMPY_2_VERSION and not np.__version__.startswith("1."):
             raise UsageError(
                 "with numpy 2, a Triton before release 24.12, such as the bundled one, silently "
-                "corrupts tensors. On Python 3.11 or 3.12, run: pip install 'numpy<2'"
+                "corrupts tensors. Run: pip install 'numpy<2'"
             )
 
     def backends(self, scratch: Path) -> Path:

@@ -121,6 +121,19 @@ def test_a_finished_run_is_never_overwritten_nor_raced(train, trained, capsys):
     assert "another run" in said
 
 
+@pytest.mark.parametrize(
+    ("options", "weight", "views"),
+    [([], 1, 2), (["--consistency=0"], 0, 1), (["--consistency=.5"], 0.5, 2)],
+)
+def test_the_views_weight_reaches_the_training_loop(
+    train, tmp_path, monkeypatch, options, weight, views
+):
+    recipes = []
+    monkeypatch.setattr("covidnets.training.train.fit", lambda *given: recipes.append(given[3]))
+    assert main([*train, f"--output={tmp_path}", *options]) == 0
+    assert [(each.consistency, each.views) for each in recipes] == [(weight, views)]
+
+
 def test_fine_tuning_keeps_what_the_checkpoint_learnt_and_saw(data, trained, tmp_path, monkeypatch):
     monkeypatch.setattr("covidnets.training.train.fit", lambda *_: None)
     command = ["train", str(data), f"--split={data}/split.csv", f"--output={tmp_path}"]
