@@ -37,7 +37,8 @@ class Hosts:
                 lungs.append(lung)
                 levels.append((np.median(canvas[lung]), tissue_of(canvas[crop])))
                 ends.append((corners - np.array(lung.shape) / 2) / len(lung))
-        self._place, self._basal = (self.chosen.cumsum(0) - 1).to(device), self.basal.to(device)
+        self._place = (self.chosen.cumsum(0) - 1).to(device)
+        self._basal: Tensor = self.basal.to(device)
         self._lungs = torch.from_numpy(np.array(lungs)).to(device)
         self._levels, self._ends = (
             torch.tensor(np.array(each), dtype=torch.float32, device=device)
@@ -50,8 +51,7 @@ class Hosts:
     def places(self, rows: Tensor) -> Tensor:
         """[slices, 2, height, width]: each pixel's y and x, from -1 to 1 across both lungs."""
         first, last = self._ends[self._place[rows]][..., None, None].unbind(1)
-        places: Tensor = (grid(self._lungs) * 2 - first - last) / (last - first)
-        return places
+        return (grid(self._lungs) * 2 - first - last) / (last - first)
 
     def are_basal(self, rows: Tensor) -> Tensor:
         return self._basal[rows, None, None]
