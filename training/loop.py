@@ -90,13 +90,14 @@ def fit(
         range(first, steps), network.architecture, steps, initial=first, disable=bool(rank) or None
     )
     for step in bar:
+        progress = (step + 0.5) / steps
         for group in optimiser.param_groups:
-            group["lr"] = recipe.learning_rate * group["pace"] * _schedule((step + 0.5) / steps)
+            group["lr"] = recipe.learning_rate * group["pace"] * _schedule(progress)
         batch = feed.batch(step)
         network.train()
         network.frozen.train(recipe.every_layer or recipe.update_frozen_statistics)
         logits, opacity = model(batch.images)
-        loss = loss_of(logits, opacity, batch.targets, training.classes, recipe)
+        loss = loss_of(logits, opacity, batch.targets, training.classes, recipe, progress)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()

@@ -15,13 +15,19 @@ _TEACHER_SHARE = 0.7
 
 
 def loss_of(
-    logits: Tensor, opacity: Tensor | None, targets: Targets, classes: Sequence[str], recipe: Recipe
+    logits: Tensor,
+    opacity: Tensor | None,
+    targets: Targets,
+    classes: Sequence[str],
+    recipe: Recipe,
+    progress: float = 1,
 ) -> Tensor:
     """`logits` is [views * slices, classes], and `opacity` [views * slices]."""
     views = torch.split(logits.log_softmax(1), len(targets.classes))
     loss = torch.stack([_class_error(logs, targets, classes, recipe) for logs in views]).mean()
     if len(views) > 1:
-        loss = loss + recipe.consistency * _disagreement(*views)
+        # An untrained network agrees with itself most cheaply by calling everything healthy.
+        loss = loss + progress * recipe.consistency * _disagreement(*views)
     if opacity is not None:
         error = _opacity_error(opacity.view(len(views), -1), targets.opacity)
         loss = loss + recipe.opacity_weight * error

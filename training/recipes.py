@@ -26,7 +26,7 @@ class Recipe:
     masses: float = 0
     airless_parts: float = 0
     domes: float = 0
-    # With more than 0, each slice is varied twice, and unequal answers cost this much.
+    # With more than 0, each slice is varied twice, and in the end unequal answers cost this much.
     consistency: float = 0
     # With 0, or without such labels, the network gets no opacity output.
     opacity_weight: float = 0

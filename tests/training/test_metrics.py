@@ -29,7 +29,7 @@ def test_metrics_agree_with_scikit_learn(classes):
     expected = dict(
         zip(
             ("precision", "sensitivity", "f1"),
-            sk.precision_recall_fscore_support(truth, predicted),
+            sk.precision_recall_fscore_support(truth, predicted, average=None),
             strict=False,
         )
     )

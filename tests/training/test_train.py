@@ -122,15 +122,15 @@ def test_a_finished_run_is_never_overwritten_nor_raced(train, trained, capsys):
 
 
 @pytest.mark.parametrize(
-    ("options", "weight", "views"),
+    ("flags", "weight", "views"),
     [([], 1, 2), (["--consistency=0"], 0, 1), (["--consistency=.5"], 0.5, 2)],
 )
 def test_the_views_weight_reaches_the_training_loop(
-    train, tmp_path, monkeypatch, options, weight, views
+    train, tmp_path, monkeypatch, flags, weight, views
 ):
     recipes = []
     monkeypatch.setattr("covidnets.training.train.fit", lambda *given: recipes.append(given[3]))
-    assert main([*train, f"--output={tmp_path}", *options]) == 0
+    assert main([*train, f"--output={tmp_path}", *flags]) == 0
     assert [(each.consistency, each.views) for each in recipes] == [(weight, views)]
 
 
@@ -306,7 +306,7 @@ def test_training_runs_under_torchrun(train, trained, tmp_path):
     assert result.stderr.count("epoch 2/2") == result.stderr.count("stays uncalibrated") == 1
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["weights"], second["weights"])
-    assert first["batch sizes"] == second["batch sizes"] == [2] * 6
+    assert first["batch sizes"] == second["batch sizes"] == [2 * RECIPES["default"].views] * 6
     together, alone = (
         load_file(folder / "covid_densenet.safetensors") for folder in (tmp_path, trained)
     )
