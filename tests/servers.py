@@ -51,7 +51,9 @@ def free_ports(count):
 
 def leftovers():
     """What Tritons of ours hold in shared memory and the temporary folder."""
-    return {*Path("/dev/shm").iterdir(), *Path(tempfile.gettempdir()).glob("covidnets-*")}
+    # Semaphores belong to the other test worker's process pools.
+    memory = (path for path in Path("/dev/shm").iterdir() if not path.name.startswith("sem."))
+    return {*memory, *Path(tempfile.gettempdir()).glob("covidnets-*")}
 
 
 def http(port, path, body=None, headers=(), host="127.0.0.1"):

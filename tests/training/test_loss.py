@@ -70,4 +70,5 @@ def test_two_views_cost_their_mean_and_their_disagreement():
     divergence = F.kl_div(logs, logs.flip(0), reduction="batchmean", log_target=True)
     found = loss_of(logs, torch.tensor([1, 0.5]), targets, CLASSES, recipe) - 3 * divergence
     assert float(found) - 0.49 / 2 == cost(0.6, 0.1)
+    assert float(loss_of(logs, None, targets, CLASSES, recipe, progress=0)) == cost(0.6, 0.1)
     assert float(loss_of(logs[[0, 0]], None, targets, CLASSES, recipe)) == cost(0.6)
