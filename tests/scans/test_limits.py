@@ -31,14 +31,14 @@ from covidnets.scans.reading import read_slice
 cap = psutil.Process().memory_info().vms + {HEADROOM}
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 
+def first_cause(error):
+    return first_cause(error.__context__) if error.__context__ else error
+
 def reason(read):
     try:
         read_slice(read())
     except BadInputError as error:
-        cause = error
-        while cause.__context__:
-            cause = cause.__context__
-        return "out of memory" if isinstance(cause, MemoryError) else str(error)
+        return "out of memory" if isinstance(first_cause(error), MemoryError) else str(error)
 
 reasons = {{}}
 for path in pathlib.Path(sys.argv[1]).iterdir():

@@ -87,7 +87,8 @@ def test_nifti_text_fields_stay_behind():
 
 
 def test_a_volume_with_a_wrong_checksum_gives_no_slice():
-    data = bytearray(gzip.compress(scans.nifti_image(SLICES).to_bytes(), 0))
+    # Longer than Python's read buffer, so that the listing does not reach the checksum.
+    data = bytearray(gzip.compress(scans.nifti_image(np.tile(SLICES, (1, 8, 8))).to_bytes(), 0))
     data[5000] ^= 1
     sources = list(sources_in("x.nii.gz", bytes(data)))
     assert len(sources) == 3
