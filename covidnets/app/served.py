@@ -7,7 +7,7 @@ from pathlib import Path
 
 from covidnets.app.client import Client
 from covidnets.errors import CovidNetsError, DataError
-from covidnets.extras import require
+from covidnets.extras import require_server
 from covidnets.files import sha256_of
 from covidnets.protocol import ModelInfo
 
@@ -19,7 +19,7 @@ def served(
     """A client, its model and its repository. Checkpoints are exported to a temporary one."""
     with ExitStack() as stack:
         if checkpoints and not url:
-            require("export")
+            require_server()
             from covidnets.export.publish import export
             from covidnets.repository import Repository
 
