@@ -75,7 +75,6 @@ def fit(
     _reuse_freed_memory()
     torch.backends.cudnn.benchmark = True
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    network.frozen.requires_grad_(recipe.every_layer)
     feed, optimiser = Feed(training, recipe, seed, device), _optimiser(network, recipe)
     first = state.restore(network, optimiser)
     rank = ranks.rank()
@@ -95,7 +94,7 @@ def fit(
             group["lr"] = recipe.learning_rate * group["pace"] * _schedule(progress)
         batch = feed.batch(step)
         network.train()
-        network.frozen.train(recipe.every_layer or recipe.update_frozen_statistics)
+        network.frozen.train(recipe.update_frozen_statistics)
         logits, opacity = model(batch.images)
         loss = loss_of(logits, opacity, batch.targets, training.classes, recipe, progress)
         optimiser.zero_grad()

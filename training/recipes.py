@@ -32,8 +32,6 @@ class Recipe:
     opacity_weight: float = 0
     # Smoothing leaves a network too unsure, which a fitted temperature undoes.
     fit_temperature: bool = False
-    # Also train the first layers, which the paper keeps as they are in the parent.
-    every_layer: bool = False
     update_frozen_statistics: bool = False
     # Equal shares of the run train at these canvas scales; half the scale costs a quarter.
     scales: tuple[float, ...] = (1,)

@@ -94,7 +94,6 @@ def _with_run(parser: ArgumentParser, recipe: str, networks: tuple[str, ...]) ->
         metavar="WEIGHT",
         help="of the loss between two views of a slice; 0 shows one view (default: the recipe's)",
     )
-    add("--every-layer", action="store_true", help="also train the layers that the paper freezes")
     add(
         "--teachers",
         type=Path,
@@ -196,7 +195,6 @@ def _settings(options: Namespace) -> "Settings":
         epochs=options.epochs or recipe.epochs,
         bag_size=options.bag_size or recipe.bag_size,
         consistency=recipe.consistency if options.consistency is None else options.consistency,
-        every_layer=options.every_layer,
         batch_size=options.batch_size or max(recipe.batch_size, 2 * world_size()),
     )
     canvas = CanvasSize(*options.canvas)
