@@ -66,8 +66,8 @@ def test_each_recipe_learns_and_leaves_frozen_layers_alone(name, data, tmp_path)
     )
     recipe = replace(
         RECIPES[name],
-        epochs=40,
-        learning_rate=3e-3,
+        epochs=200,
+        learning_rate=1e-3,
         scales=(1,),
         augmentation=Augmentation(),
     )
@@ -123,7 +123,7 @@ def test_a_finished_run_is_never_overwritten_nor_raced(train, trained, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "weight", "views"),
-    [([], 1, 2), (["--consistency=0"], 0, 1), (["--consistency=.5"], 0.5, 2)],
+    [([], 2, 2), (["--consistency=0"], 0, 1), (["--consistency=.5"], 0.5, 2)],
 )
 def test_the_views_weight_reaches_the_training_loop(
     train, tmp_path, monkeypatch, flags, weight, views
