@@ -73,7 +73,6 @@ def fit(
     """Train in place, going on from `state` if an earlier run left one."""
     device = best_device()
     _reuse_freed_memory()
-    torch.backends.cudnn.benchmark = True
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     feed, optimiser = Feed(training, recipe, seed, device), _optimiser(network, recipe)
     first = state.restore(network, optimiser)

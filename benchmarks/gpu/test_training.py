@@ -20,7 +20,7 @@ from tests.models import PAIR
 @pytest.mark.parametrize("architecture", PAIR)
 def test_training(benchmark, tmp_path, architecture, recipe, batch):
     settings = replace(RECIPES[recipe], batch_size=batch)
-    # cuDNN picks its kernels in the first round.
+    # CUDA loads its kernels in the first round.
     seconds = [our_epoch(architecture, tmp_path, settings) for _ in range(1 + ROUNDS)][1:]
     facts = {"table": "training", "gpu": torch.cuda.get_device_name(), "network": architecture}
     report(
