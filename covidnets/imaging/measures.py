@@ -18,13 +18,19 @@ from covidnets.imaging.masks import (
     level,
     outlines,
 )
-from covidnets.imaging.screen import NO_LUNG, Measures
+from covidnets.imaging.screen import NO_LUNG, ORDINARY, Measures
 
 _ROWS, _COLUMNS = 8, 16
 _Y, _X = np.meshgrid(*((np.arange(n) + 0.5) * 2 / n - 1 for n in (_ROWS, _COLUMNS)), indexing="ij")
 _CORNERS = np.abs(_X) ** 2.5 + np.abs(_Y) ** 2.5 > 1.1
 _MIDDLE = slice(6, 10)
 _SLIVER_SIGN = 1.2
+# Of the body. Apexes and bases have vessels too fine for a small or soft picture.
+_SMALL_LUNGS = 0.15
+# Of the picture. A body that covers more shows no outline, and may be a page with marks on it.
+_WHOLE_PICTURE = 0.96
+# A head, whose sinuses have no vessels either, is deeper than it is wide.
+_HEAD_BREADTH = 0.97
 
 
 def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures:
@@ -61,14 +67,17 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
     counts = histogram(smooth, wall)
     low, high = counts.searchsorted((0.2 * counts[-1], 0.8 * counts[-1])).tolist()
     body = bounds(anatomy.body)
-    lung, ends = _lung_shares(anatomy.lungs[body.region], area(anatomy.body))
+    trunk, trunk_area = anatomy.body[body.region], area(anatomy.body)
+    lung, ends = _lung_shares(anatomy.lungs[body.region], trunk_area)
     pieces = sorted(map(cv2.contourArea, shapes))
-    return Measures(
+    found = Measures(
         greyness=1 - colour,
         contrast=min(brightest - darkest, step),
         lung=lung,
         placement=lung + 6 * ends,
         breadth=body.width / body.height,
+        depth=body.height / body.width,
+        symmetry=area(trunk & trunk[:, ::-1]) / trunk_area,
         brightness=anatomy.tissue,
         highlights=1 - (brightest - anatomy.tissue) / step,
         evenness=1 - (high - low) / span,
@@ -84,6 +93,10 @@ def measure(view: Grey, anatomy: Anatomy, chest: Box, colour: float) -> Measures
         vessels=brighter / step,
         vessel_sign=_SLIVER_SIGN if is_sliver else (brighter + 0.05) / (darker + 0.05),
     )
+    is_trunk = trunk_area < _WHOLE_PICTURE * anatomy.body.size and found.breadth > _HEAD_BREADTH
+    if is_trunk and area(anatomy.lungs) < _SMALL_LUNGS * trunk_area:
+        return replace(found, vessels=ORDINARY.vessels, vessel_sign=ORDINARY.vessel_sign)
+    return found
 
 
 def _median(view: Grey) -> Grey:

@@ -37,6 +37,10 @@ class Measures:
     placement: float = _measure(0.02, 0.04, _NO_LUNG)
     # The body's width over its depth.
     breadth: float = _measure(0.77, 1.0, _NOT_CHEST)
+    # Its depth over its width.
+    depth: float = _measure(0.3, 0.48, _NOT_CHEST)
+    # The share of the body that its mirror image covers.
+    symmetry: float = _measure(0.6, 0.9, _NOT_CHEST)
     # The grey level of soft tissue.
     brightness: float = _measure(70.0, 160.0, _NOT_CT)
     # How little anything outshines it, as bone does in other windows.
@@ -75,6 +79,7 @@ class ScreenLimits(Measures):
 
 
 _CHECKS: dict[str, tuple[float, str]] = {f.name: f.metadata["check"] for f in fields(Measures)}
+ORDINARY = Measures(**{name: ordinary for name, (ordinary, _) in _CHECKS.items()})
 NO_LUNG = Measures(**dict.fromkeys(_CHECKS, 0.0))
 
 

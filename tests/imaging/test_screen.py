@@ -12,7 +12,15 @@ from pydicom.data import get_testdata_file
 from covidnets.imaging.canvas import CanvasSize
 from covidnets.imaging.phantom import draw_phantom
 from covidnets.imaging.prepare import prepare
-from covidnets.imaging.screen import NO_LUNG, Measures, ScreenLimits, fit_limits, passes, refusal
+from covidnets.imaging.screen import (
+    NO_LUNG,
+    ORDINARY,
+    Measures,
+    ScreenLimits,
+    fit_limits,
+    passes,
+    refusal,
+)
 from covidnets.scans.reading import Slice, read_slice
 from covidnets.scans.slices import lung_window
 from tests.samples import chest, ct_dataset, dicom_bytes, picture_bytes
@@ -114,6 +122,21 @@ def test_phantoms_pass():
 @pytest.mark.parametrize("name", OTHER_SCANNERS)
 def test_other_scanners_and_viewers_pass(name):
     assert refused([measures_of(OTHER_SCANNERS[name])], ScreenLimits()) == 0
+
+
+def test_apexes_pass_in_a_picture_too_small_to_show_their_vessels():
+    apexes = ovals(*TRUNK, (0.2, 0.05, 0.12, 0.17, -860), (0, -0.2, 0.04, 0.05, -990))
+    small = cv2.resize(lung_window(apexes), (128, 128), interpolation=cv2.INTER_AREA)
+    assert refused([measures_of(blur(small, 0.8))], ScreenLimits()) == 0
+
+
+@pytest.mark.parametrize("measure", ["depth", "symmetry"])
+def test_a_body_must_have_the_shape_of_a_trunk(measure):
+    lopsided = np.pad(GREY, ((0, 0), (0, 700)), constant_values=GREY[0, 0])
+    lopsided[225:285, 400:] = GREY[256, 256]
+    shape = cv2.resize(GREY, (1024, 256)) if measure == "depth" else lopsided
+    assert getattr(measures_of(shape), measure) < getattr(ScreenLimits(), measure)
+    assert getattr(measures_of(GREY), measure) > getattr(ORDINARY, measure)
 
 
 @pytest.mark.parametrize("level", [0, 117, 255])
