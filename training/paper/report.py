@@ -120,7 +120,10 @@ def _claim(network: str, baseline: str, results: Results, costs: Results) -> str
     cheaper = all(
         costs[network][key] < costs[baseline][key] for key in ("parameters", "latency_ms")
     )
-    verdict = "holds" if cheaper and min(leads.values()) > 0 else "does not hold"
+    if not cheaper or min(leads.values()) <= 0:
+        verdict = "does not hold"
+    else:
+        verdict = "holds" if apart == len(pairs) else "is not shown, since chance may give its lead"
     points = ", ".join(f"{percent(lead)} on {task}" for task, lead in leads.items())
     return (
         f"- {network} against {baseline}: the paper's claim {verdict}. It is "
