@@ -42,6 +42,7 @@ class Anatomy:
     body: Mask  # with everything inside it
     solid: Mask  # the parts of it that hold no air
     lungs: Mask  # their aerated parts, without the larger vessels
+    air: float  # the grey level of air, or of lung where none is in the picture
     tissue: float  # the grey level of soft tissue
     fills_picture: bool  # whether the body runs from edge to edge, as after cropping
 
@@ -76,6 +77,7 @@ def find_anatomy(grey: Grey) -> Anatomy:
         body,
         solid & body,
         keep.astype(np.uint8).take(np.asarray(labels, np.int32)),
+        dark,
         tissue,
         fills_picture,
     )

@@ -11,6 +11,7 @@ from covidnets.imaging.lungs import WORKING_SIDE, Anatomy, find_anatomy
 from covidnets.imaging.masks import area, bounds, edge_share, filled, largest, opened, shrink
 from covidnets.imaging.measures import measure
 from covidnets.imaging.screen import Measures
+from covidnets.imaging.window import brightened
 from covidnets.scans.slices import Slice
 
 _ABOVE_AIR = 0.5  # of the brightest grey level
@@ -42,7 +43,7 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     anatomy = find_anatomy(small)
     chest = _chest(anatomy)
     crop = _scaled(chest, small, picture)
-    canvas, box = fit(grey[crop.region], size)
+    canvas, box = fit(brightened(grey[crop.region], anatomy.air, anatomy.tissue), size)
     view = small if crop == picture else shrink(grey[crop.region], WORKING_SIDE)
     return Prepared(canvas, box, crop, measure(view, anatomy, chest, slice.colour))
 
