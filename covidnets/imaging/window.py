@@ -9,19 +9,21 @@ import numpy as np
 
 from covidnets.imaging.canvas import Grey
 
-# In the lung window: soft tissue with its fat, and the darkest of air and lung.
+# In the lung window: soft tissue with its usual fat, and the darkest of air and lung.
 _TISSUE, _AIR = 226, 66
-# Air moves in full once tissue is this much too dim, so that no small change makes a jump.
-_RAMP = 25
+# Fat alone has the second level there, so brighter tissue may be in that window already. Between
+# the two, the change comes in by degrees.
+_SURELY_DIM, _FAT = 195, 207
 # A blank picture has no contrast to stretch.
 _LEAST_CONTRAST = 20
 
 
 def brightened(grey: Grey, air: float, tissue: float) -> Grey:
-    """`air` and `tissue` are the picture's own grey levels. Bright pictures stay as they are."""
-    if tissue >= _TISSUE or tissue - air < _LEAST_CONTRAST:
+    """`air` and `tissue` are the picture's own grey levels."""
+    if tissue >= _FAT or tissue - air < _LEAST_CONTRAST:
         return grey
     # Air is never darkened: in a tight crop, the darkest thing may be ground glass.
-    black = np.interp(_TISSUE - tissue, (0, _RAMP), (air, max(air, _AIR)))
-    levels = black + (np.arange(256) - air) * (_TISSUE - black) / (tissue - air)
+    black, own = max(air, _AIR), np.arange(256)
+    stretched = black + (own - air) * (_TISSUE - black) / (tissue - air)
+    levels = own + (stretched - own) * np.interp(tissue, (_SURELY_DIM, _FAT), (1, 0))
     return np.asarray(cv2.LUT(grey, levels.clip(0, 255).round().astype(np.uint8)), np.uint8)
