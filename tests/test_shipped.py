@@ -107,6 +107,13 @@ def test_the_weights_know_their_training_slices_and_none_is_held_out(real_data):
     checkpoints = [Checkpoint.load(path) for path in FOLDER.rglob("*.safetensors")]
     assert len(checkpoints) == 3
     for entry in read_data_sets(data, [real_data / "sars-cov-2-ct-split.csv"]):
-        first = next(entry.folder.readable()).digest
+        slices = list(entry.folder.readable())
         for checkpoint in checkpoints:
-            assert (first in checkpoint.training_slices) == (not entry.test and entry.fold != 0)
+            known = [each.digest in checkpoint.training_slices for each in slices]
+            if entry.test or entry.fold == 0:
+                assert not any(known)
+            elif slices[0].slice.position is None:
+                assert all(known)
+            else:
+                # A whole scan's ends depend on the screen, which is newer than the weights.
+                assert np.mean(known) > 0.8
