@@ -57,6 +57,10 @@ def make_uid(*words):
     return uid.generate_uid(entropy_srcs=[repr(words)])
 
 
+def window(hounsfield, level, width):
+    return ((hounsfield - level) / width + 0.5) * 255
+
+
 def picture_bytes(pixels, format="PNG", **options):
     buffer = io.BytesIO()
     picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)

@@ -108,8 +108,9 @@ def test_the_weights_know_their_training_slices_and_none_is_held_out(real_data):
     assert len(checkpoints) == 3
     for entry in read_data_sets(data, [real_data / "sars-cov-2-ct-split.csv"]):
         slices = list(entry.folder.readable())
+        digests = [each.digest for each in slices]
         for checkpoint in checkpoints:
-            known = [each.digest in checkpoint.training_slices for each in slices]
+            known = [digest in checkpoint.training_slices for digest in digests]
             if entry.test or entry.fold == 0:
                 assert not any(known)
             elif slices[0].slice.position is None:

@@ -23,7 +23,7 @@ from covidnets.imaging.screen import (
 )
 from covidnets.scans.reading import Slice, read_slice
 from covidnets.scans.slices import lung_window
-from tests.samples import chest, ct_dataset, dicom_bytes, picture_bytes
+from tests.samples import chest, ct_dataset, dicom_bytes, picture_bytes, window
 
 HU = chest(1)
 GREY = lung_window(HU)
@@ -45,10 +45,6 @@ def refused(measures, limits):
 
 def blur(levels, sigma):
     return cv2.GaussianBlur(levels.astype(np.float32), (0, 0), sigma)
-
-
-def window(hounsfield, level, width):
-    return ((hounsfield - level) / width + 0.5) * 255
 
 
 def ovals(*shapes):

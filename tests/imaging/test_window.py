@@ -6,7 +6,7 @@ from covidnets.imaging.canvas import CanvasSize, fit
 from covidnets.imaging.prepare import prepare
 from covidnets.imaging.window import brightened
 from covidnets.scans.slices import Slice, lung_window
-from tests.samples import chest
+from tests.samples import chest, window
 
 LEVELS = np.arange(256, dtype=np.uint8)[None]
 FAT_AND_MUSCLE = lung_window(np.array([-80.0, 80.0]))
@@ -14,22 +14,22 @@ WIDE_OR_HIGH = [(-400, 1500), (-300, 1400), (-400, 2000), (-200, 2000), (-500, 3
 
 
 def tissue_on_canvas(hounsfield, level, width):
-    grey = (((hounsfield - level) / width + 0.5).clip(0, 1) * 255).round().astype(np.uint8)
+    grey = window(hounsfield, level, width).clip(0, 255).round().astype(np.uint8)
     prepared = prepare(Slice(grey), CanvasSize())
     assert prepared.measures.brightness < FAT_AND_MUSCLE[0]
     return np.percentile(prepared.canvas[prepared.box.region], 80)
 
 
-@pytest.mark.parametrize("window", WIDE_OR_HIGH)
-def test_tissue_gets_a_level_that_it_has_in_the_lung_window(window):
-    assert FAT_AND_MUSCLE[0] < tissue_on_canvas(chest(), *window) < FAT_AND_MUSCLE[1]
+@pytest.mark.parametrize("setting", WIDE_OR_HIGH)
+def test_tissue_gets_a_level_that_it_has_in_the_lung_window(setting):
+    assert FAT_AND_MUSCLE[0] < tissue_on_canvas(chest(), *setting) < FAT_AND_MUSCLE[1]
 
 
-@pytest.mark.parametrize("window", WIDE_OR_HIGH)
-def test_so_it_does_on_a_real_slice(real_data, window):
+@pytest.mark.parametrize("setting", WIDE_OR_HIGH)
+def test_so_it_does_on_a_real_slice(real_data, setting):
     file = pydicom.dcmread(sorted((real_data / "dicom/covid-ct-md/normal").iterdir())[12])
     hounsfield = pydicom.pixels.apply_modality_lut(file.pixel_array, file)
-    assert FAT_AND_MUSCLE[0] < tissue_on_canvas(hounsfield, *window) < FAT_AND_MUSCLE[1]
+    assert FAT_AND_MUSCLE[0] < tissue_on_canvas(hounsfield, *setting) < FAT_AND_MUSCLE[1]
 
 
 @pytest.mark.parametrize(("air", "tissue"), [(60, 226), (0, 255), (117, 117), (0, 5)])
