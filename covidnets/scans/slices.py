@@ -98,6 +98,11 @@ def centre_height(first: float, across: Vector, down: Vector, shape: tuple[int, 
     return first + (down[2] * (shape[0] - 1) + across[2] * (shape[1] - 1)) / 2
 
 
+def hounsfield_of(grey: NDArray[np.float32]) -> NDArray[np.float32]:
+    """What grey levels stand for, if the picture is in the lung window."""
+    return grey * (_UNITS / _LEVELS) + _BLACK
+
+
 def lung_window(values: Values, slope: float = 1, intercept: float = 0) -> NDArray[np.uint8]:
     """Grey levels for the Hounsfield units `values * slope + intercept`."""
     steps: Values

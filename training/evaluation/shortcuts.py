@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from covidnets.imaging.canvas import Grey
+from covidnets.scans.slices import hounsfield_of
 
 Image32 = NDArray[np.float32]
 _NEIGHBOURS = 25
@@ -35,6 +36,10 @@ def _compressed(image: Image32) -> Image32:
     return np.asarray(Image.open(buffer), np.float32)
 
 
+def _rewindowed(image: Image32, level: float, width: float) -> Image32:
+    return ((hounsfield_of(image) - level) / width + 0.5) * 255
+
+
 PERTURBATIONS: dict[str, Callable[[Image32], Image32]] = {
     "blur, sigma 0.8": lambda image: _blurred(image, 0.8),
     "sharpening, amount 1": lambda image: 2 * image - _blurred(image, 1),
@@ -43,6 +48,8 @@ PERTURBATIONS: dict[str, Callable[[Image32], Image32]] = {
     "JPEG, quality 60": _compressed,
     "window 100 HU lower": lambda image: image + 16,
     "window 100 HU higher": lambda image: image - 16,
+    "narrow window, -700/1000": lambda image: _rewindowed(image, -700, 1000),
+    "wide window, -400/2000": lambda image: _rewindowed(image, -400, 2000),
 }
 
 
