@@ -72,7 +72,7 @@ RECIPES = {
             sharpen=1,
             noise=13,
             local_contrast=0.12,
-            resave=0.7,
+            resave=0.5,
         ),
         label_smoothing=0.05,
         balance=True,
@@ -84,7 +84,7 @@ RECIPES = {
         consistency=2,
         opacity_weight=5,
         fit_temperature=True,
-        scales=(0.5, 0.5, 0.625, 0.75, 1),
+        scales=(0.5, 0.625, 0.75, 0.875, 1),
     ),
     # The paper gives the optimiser, its rate and the frozen layers. The rest is our choice.
     "paper": Recipe(

@@ -12,8 +12,8 @@ from covidnets.training.augment.draws import Draws
 from covidnets.training.augment.planes import blur
 from covidnets.training.augment.storage import resaved
 
-# What lung windows make of air and of soft tissue, which narrow ones push past white.
-_AIR, _TISSUE = (0, 85), (200, 330)
+# What lung windows make of air and of soft tissue, which some push past white.
+_AIR, _TISSUE = (0, 85), (200, 285)
 # A crop's width over its height, from pictures squashed into a square to broad chests.
 _ASPECTS = (0.9, 1.6)
 _MOST_RESHAPING = 1.5
