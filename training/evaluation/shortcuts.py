@@ -46,8 +46,8 @@ PERTURBATIONS: dict[str, Callable[[Image32], Image32]] = {
     "noise, 8 grey levels": _noisy,
     "rescaling to 70%": _rescaled,
     "JPEG, quality 60": _compressed,
-    "window 100 HU lower": lambda image: image + 16,
-    "window 100 HU higher": lambda image: image - 16,
+    "window 100 HU lower": lambda image: _rewindowed(image, -700, 1600),
+    "window 100 HU higher": lambda image: _rewindowed(image, -500, 1600),
     "narrow window, -700/1000": lambda image: _rewindowed(image, -700, 1000),
     "wide window, -400/2000": lambda image: _rewindowed(image, -400, 2000),
 }
