@@ -90,6 +90,23 @@ def amend(repository, model, code):
     manifest.write_text(json.dumps(release))
 
 
+def hold(repository, model, gate):
+    """While the file `gate` exists, the model keeps its next batch, and writes into the file."""
+    holding = f"""
+        import os, time
+
+        class TritonPythonModel(TritonPythonModel):
+            def execute(self, requests):
+                if os.path.exists({str(gate)!r}):
+                    with open({str(gate)!r}, "r+") as file:
+                        file.write("held")
+                while os.path.exists({str(gate)!r}):
+                    time.sleep(0.02)
+                return super().execute(requests)
+    """
+    amend(repository, model, holding)
+
+
 class Server:
     def __init__(self, repository, *options, ports=None, host="127.0.0.1"):
         self.ports = self.grpc_port, self.http_port, self.metrics_port = ports or free_ports(3)

@@ -20,7 +20,17 @@ from covidnets.server import hangs, scratch, supervisor
 from covidnets.server.hangs import Jobs, Watched, is_alive
 from tests import samples as scans
 from tests.models import canvases_of, picture
-from tests.servers import COVIDNETS, PATIENCE, Server, amend, inputs_of, leftovers, rows, wait_until
+from tests.servers import (
+    COVIDNETS,
+    PATIENCE,
+    Server,
+    amend,
+    hold,
+    inputs_of,
+    leftovers,
+    rows,
+    wait_until,
+)
 from tests.soak import soak
 
 
@@ -242,16 +252,24 @@ def test_the_client_slows_down_under_overload(exported):
     assert_each_answered_once_and_rightly(prediction, 512)
 
 
-def test_sigterm_drains_requests_in_flight(shipped):
-    """On the full-size networks, so that the requests outlast the unloading."""
-    before = leftovers()
-    with Server(shipped) as server:
+@pytest.mark.parametrize("model", ["preprocess", "covid_resnet"])
+def test_sigterm_drains_requests_in_flight(repository, tmp_path, model):
+    before, gate = leftovers(), tmp_path / "gate"
+    three_queued = re.compile(rf'{scratch.WAITING}{{model="{model}"\S* 3$', re.M)
+    hold(repository, model, gate)
+    with Server(repository) as server:
         family = server.family()
-        pending = [send(server, IMAGE=rows([picture(0)] * 30)) for _ in range(4)]
-        wait_until(lambda: started(server, "preprocess") > 0)
+        gate.touch()
+        pending = [send(server, IMAGE=rows([picture(0)]))]
+        wait_until(gate.read_text)
+        pending += [send(server, IMAGE=rows([picture(0)])) for _ in range(3)]
+        wait_until(lambda: three_queued.search(server.metrics()))
         server.process.terminate()
-        assert not all(future.done() for future in pending)
         wait_until(lambda: not server.ready())
+        # Longer than a server that does not wait takes to stop.
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        gate.unlink()
         assert [future.result() for future in pending] == [None] * 4
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: not any(map(is_alive, family)))

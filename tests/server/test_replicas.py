@@ -19,8 +19,8 @@ from tests.servers import (
     INFER,
     ONE_FILE,
     Server,
-    amend,
     free_ports,
+    hold,
     http,
     inputs_of,
     rows,
@@ -28,19 +28,6 @@ from tests.servers import (
 )
 
 NAME = "replicas.test"
-# Holds one request, and with it the server's drain, until a file appears.
-HOLDING = """
-    import os, time
-
-    class TritonPythonModel(TritonPythonModel):
-        def answer(self, request):
-            if request.inputs()[0].as_numpy()[0, 0] == b"hold":
-                open({0!r} + ".held", "w").close()
-                while not os.path.exists({0!r}):
-                    self.jobs.begin_next()
-                    time.sleep(0.05)
-            return super().answer(request)
-"""
 
 
 @pytest.fixture
@@ -70,8 +57,8 @@ def classifies(client, count=1):
 def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
     server, repository, hosts, tmp_path, monkeypatch
 ):
-    release = tmp_path / "release"
-    amend(repository, "preprocess", HOLDING.format(str(release)))
+    gate = tmp_path / "gate"
+    hold(repository, "preprocess", gate)
     port = server.grpc_port
     hosts.append("127.0.0.2")
     with (
@@ -87,9 +74,10 @@ def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
         wait_until(lambda: classifies(client, 24) and answered(server) > before)
         assert classifies(taking_turns)
 
-        held = pool.submit(http, old.http_port, INFER, b"hold", ONE_FILE, old.host)
+        gate.touch()
+        held = pool.submit(http, old.http_port, INFER, b"junk", ONE_FILE, old.host)
         try:
-            wait_until(release.with_suffix(".held").exists)
+            wait_until(gate.read_text)
             old.process.terminate()
             wait_until(lambda: not old.ready())
             problems, lose = [], Replica.lose
@@ -99,7 +87,7 @@ def test_a_running_client_finds_a_new_replica_and_leaves_a_draining_one(
             assert all(classifies(taking_turns) for _ in range(2))
             assert old.process.poll() is None, "it must still have been draining"
         finally:
-            release.touch()
+            gate.unlink()
         status, body = held.result()
         assert (status, b"in ensemble" in body) == (400, True), "HTTP must be drained too"
 
