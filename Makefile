@@ -31,9 +31,9 @@ serve export: .venv/.$(if $(GPU)$(OWN_CHECKPOINTS),all,run)
 train: .venv/.all
 	@$(BIN)/covidnets train "$${DATA:?say where the data set is: make train DATA=path}" $(ARGS)
 
-# Two workers, which tests/conftest.py divides. Threads that spin would hold up the other one.
+# Two workers, which each take whole files. Threads that spin would hold up the other one.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -p no:benchmark $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -p no:benchmark $(ARGS)
 
 # mypy and import-linter follow the wheel's folder mapping only on an installed wheel.
 # -S keeps the editable install from taking its place.

@@ -6,16 +6,6 @@ import pytest
 
 from tests import models, servers
 
-SERVERLESS = {"engines", "gpu", "imaging", "kernels", "networks", "scans", "training", "verdict"}
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """One worker starts every Triton, since tests count what servers leave on the machine."""
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        apart = item.path.parent.name in SERVERLESS and item.path.name != "test_train.py"
-        item.add_marker(pytest.mark.xdist_group("serverless" if apart else "servers"))
-
 
 @pytest.fixture(scope="session")
 def real_data():

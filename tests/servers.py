@@ -1,6 +1,7 @@
 """Running `covidnets` as users do, and calling its server as any Triton client would."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -25,6 +26,8 @@ COVIDNETS = [sys.executable, "-m", "covidnets"]
 PATIENCE = 120
 INFER = "/v2/models/covidnets/infer"
 ONE_FILE = {"Inference-Header-Content-Length": "0"}
+_SHARED_MEMORY = Path("/dev/shm")
+_SCRATCH = re.compile(r"/.*/covidnets-\w+")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -49,11 +52,23 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def leftovers():
-    """What Tritons of ours hold in shared memory and the temporary folder."""
-    # Semaphores belong to the other test worker's process pools.
-    memory = (path for path in Path("/dev/shm").iterdir() if not path.name.startswith("sem."))
-    return {*memory, *Path(tempfile.gettempdir()).glob("covidnets-*")}
+def claims_of(processes):
+    """How the names begin of what these processes keep in shared memory and temporary folders.
+
+    Servers that other tests run at the same time have other names.
+    """
+    claims = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            mapped = (Path(each.path) for each in process.memory_maps())
+            claims.update(path for path in mapped if path.parent == _SHARED_MEMORY)
+            for folder in map(Path, filter(_SCRATCH.fullmatch, process.cmdline())):
+                claims |= {folder, _SHARED_MEMORY / folder.name}
+    return claims
+
+
+def leftovers(claims):
+    return {path for claim in claims for path in claim.parent.glob(f"{claim.name}*")}
 
 
 def http(port, path, body=None, headers=(), host="127.0.0.1"):

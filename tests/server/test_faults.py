@@ -25,6 +25,7 @@ from tests.servers import (
     PATIENCE,
     Server,
     amend,
+    claims_of,
     hold,
     inputs_of,
     leftovers,
@@ -78,7 +79,8 @@ def test_a_killed_or_suspended_process_turns_readiness_false_hangs_nothing_and_r
             "triton": signal.SIGSTOP,
         }
         for model, fault in faults.items():
-            before = leftovers()
+            claims = claims_of(server.family())
+            before = leftovers(claims)
             backend = server.triton() if model == "triton" else server.backend(model)
             pending = [send(server, IMAGE=rows([picture(0)] * 8)) for _ in range(4)]
             backend.send_signal(fault)
@@ -87,7 +89,7 @@ def test_a_killed_or_suspended_process_turns_readiness_false_hangs_nothing_and_r
             wait_until(server.ready)
             with Client(server.url) as client:
                 assert client.predict(picture(0)).count("ok") == 1
-            assert len(leftovers()) == len(before)
+            assert len(leftovers(claims)) == len(before) > 5
 
 
 # By default a slice takes 0.2 s, of a job's allowance of 1 s. Some files never end.
@@ -254,11 +256,13 @@ def test_the_client_slows_down_under_overload(exported):
 
 @pytest.mark.parametrize("model", ["preprocess", "covid_resnet"])
 def test_sigterm_drains_requests_in_flight(repository, tmp_path, model):
-    before, gate = leftovers(), tmp_path / "gate"
+    gate = tmp_path / "gate"
     three_queued = re.compile(rf'{scratch.WAITING}{{model="{model}"\S* 3$', re.M)
     hold(repository, model, gate)
     with Server(repository) as server:
         family = server.family()
+        claims = claims_of(family)
+        assert leftovers(claims)
         gate.touch()
         pending = [send(server, IMAGE=rows([picture(0)]))]
         wait_until(gate.read_text)
@@ -273,15 +277,15 @@ def test_sigterm_drains_requests_in_flight(repository, tmp_path, model):
         assert [future.result() for future in pending] == [None] * 4
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: not any(map(is_alive, family)))
-    assert leftovers() == before
+    assert not leftovers(claims)
 
 
 def test_a_killed_launcher_leaves_nothing(exported):
-    before = leftovers()
     with Server(exported) as server:
-        assert len(leftovers() - before) > 5
+        claims = claims_of(server.family())
+        assert len(leftovers(claims)) > 5
         server.kill()
-    assert leftovers() == before
+    assert not leftovers(claims)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGTERM])
@@ -290,7 +294,6 @@ def test_an_interrupted_client_leaves_no_private_server(exported, tmp_path, numb
     (tmp_path / "0.png").write_bytes(picture(0))
     for index in range(1, 500):
         (tmp_path / f"{index}.png").write_bytes(picture(0))
-    before = leftovers()
     command = [*COVIDNETS, "predict", tmp_path, "--repository", exported]
     with subprocess.Popen(
         command,
@@ -302,14 +305,15 @@ def test_an_interrupted_client_leaves_no_private_server(exported, tmp_path, numb
     ) as client:
         parent = psutil.Process(client.pid)
         wait_until(lambda: len(parent.children(recursive=True)) >= processes)
+        claims = wait_until(lambda: claims_of(parent.children(recursive=True)))
         if processes > 2:
-            wait_until(lambda: any((path / "grpc:1").exists() for path in leftovers() - before))
+            wait_until(lambda: any((path / "grpc:1").exists() for path in claims))
         family = parent.children(recursive=True)
         os.killpg(client.pid, number)
         printed, said = client.communicate(timeout=PATIENCE)
     assert (printed, said) == (b"", b"")
     assert client.returncode in (128 + number, -number)
-    wait_until(lambda: not any(map(is_alive, family)) and leftovers() == before)
+    wait_until(lambda: not any(map(is_alive, family)) and not leftovers(claims))
 
 
 def test_a_private_server_recovers_from_a_crash(exported):
