@@ -81,13 +81,19 @@ def test_shipped_weights_on_the_harshest_canvases(shipped):
     assert place(network).arena_floats * 4 < 11e6
 
 
-@pytest.mark.parametrize(("int8", "limits"), [(False, PARITY), (True, EIGHT_BIT)], ids=["16", "8"])
-def test_shipped_weights_on_real_slices(shipped, real_data, int8, limits):
+@pytest.fixture(scope="module")
+def real_slices(shipped, real_data):
+    """Canvases, and PyTorch's outputs for them."""
     paths = sorted((real_data / "as-published").rglob("*.png"))
     slices = [np.asarray(Image.open(path).convert("L")) for path in paths]
     canvases = np.stack([fit(grey, shipped.canvas)[0] for grey in slices])
+    return canvases, reference_outputs(shipped.network, canvases)
+
+
+@pytest.mark.parametrize(("int8", "limits"), [(False, PARITY), (True, EIGHT_BIT)], ids=["16", "8"])
+def test_shipped_weights_on_real_slices(shipped, real_slices, int8, limits):
+    canvases, expected = real_slices
     engine = FusedCpu(lower(compile_plan(rewritten(shipped.network, shipped.canvas)), int8), 2)
-    expected = reference_outputs(shipped.network, canvases)
     assert_within(1 if int8 else 0.5, engine.run(canvases), expected, limits)
 
 
