@@ -106,15 +106,15 @@ def amend(repository, model, code):
 
 
 def hold(repository, model, gate):
-    """While the file `gate` exists, the model keeps its next batch, and writes into the file."""
+    """While the file `gate` exists, the model keeps what it gets, and adds a dot a request."""
     holding = f"""
         import os, time
 
         class TritonPythonModel(TritonPythonModel):
             def execute(self, requests):
                 if os.path.exists({str(gate)!r}):
-                    with open({str(gate)!r}, "r+") as file:
-                        file.write("held")
+                    with open({str(gate)!r}, "a") as file:
+                        file.write("." * len(requests))
                 while os.path.exists({str(gate)!r}):
                     time.sleep(0.02)
                 return super().execute(requests)

@@ -257,7 +257,7 @@ def test_the_client_slows_down_under_overload(exported):
 @pytest.mark.parametrize("model", ["preprocess", "covid_resnet"])
 def test_sigterm_drains_requests_in_flight(repository, tmp_path, model):
     gate = tmp_path / "gate"
-    three_queued = re.compile(rf'{scratch.WAITING}{{model="{model}"\S* 3$', re.M)
+    queued = re.compile(rf'{scratch.WAITING}{{model="{model}"\S* (\d+)')
     hold(repository, model, gate)
     with Server(repository) as server:
         family = server.family()
@@ -267,8 +267,10 @@ def test_sigterm_drains_requests_in_flight(repository, tmp_path, model):
         pending = [send(server, IMAGE=rows([picture(0)]))]
         wait_until(gate.read_text)
         pending += [send(server, IMAGE=rows([picture(0)])) for _ in range(3)]
-        wait_until(lambda: three_queued.search(server.metrics()))
+        # More cores bring more instances, which each hold some.
+        wait_until(lambda: len(gate.read_text()) + int(queued.findall(server.metrics())[0]) == 4)
         server.process.terminate()
+        assert not all(future.done() for future in pending)
         wait_until(lambda: not server.ready())
         # Longer than a server that does not wait takes to stop.
         with pytest.raises(subprocess.TimeoutExpired):
