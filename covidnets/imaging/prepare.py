@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from covidnets.imaging.canvas import Box, CanvasSize, Grey, fit
+from covidnets.imaging.grain import smoothed
 from covidnets.imaging.lungs import WORKING_SIDE, Anatomy, find_anatomy
 from covidnets.imaging.masks import area, bounds, edge_share, filled, largest, opened, shrink
 from covidnets.imaging.measures import measure
@@ -44,6 +45,7 @@ def prepare(slice: Slice, size: CanvasSize) -> Prepared:
     chest = _chest(anatomy)
     crop = _scaled(chest, small, picture)
     canvas, box = fit(brightened(grey[crop.region], anatomy.air, anatomy.tissue), size)
+    canvas[box.region] = smoothed(canvas[box.region], size)
     view = small if crop == picture else shrink(grey[crop.region], WORKING_SIDE)
     return Prepared(canvas, box, crop, measure(view, anatomy, chest, slice.colour))
 

@@ -197,7 +197,7 @@ def test_evaluate_scores_test_folders_through_the_server(data, trained, tmp_path
     assert (report["slices"]["count"], report["studies"]["count"]) == (6, 3)
     assert not report["model"]["calibration_sha256"], "three studies are too few to calibrate on"
     assert [(group["value"], group["slices"]) for group in report["subgroups"]] == [("B", 2)] * 3
-    assert len(report["labels_changed"]) == 9
+    assert len(report["labels_changed"]) == 10
     assert "image size alone" in capsys.readouterr().out
 
 

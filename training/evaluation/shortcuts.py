@@ -13,6 +13,8 @@ from covidnets.scans.slices import hounsfield_of
 
 Image32 = NDArray[np.float32]
 _NEIGHBOURS = 25
+# In grey levels, at a scanner's own resolution, where both lungs are about this wide.
+_THIN_SLICE_NOISE, _CHEST_PIXELS = 24, 350
 
 
 def _blurred(image: Image32, sigma: float) -> Image32:
@@ -23,6 +25,17 @@ def _noisy(image: Image32) -> Image32:
     # Reconstruction gives CT noise a grain. Eight grey levels are 50 HU in a lung window.
     grain = _blurred(np.random.default_rng(0).standard_normal(image.shape, np.float32), 0.7)
     return np.asarray(image + 8 * grain / grain.std())
+
+
+def _sharpened(image: Image32) -> Image32:
+    return 2 * image - _blurred(image, 1)
+
+
+def _with_lung_kernel(image: Image32) -> Image32:
+    """Like a thin, sharp reconstruction. A shrunken picture has averaged some of its noise away."""
+    strength = _THIN_SLICE_NOISE * min(1, image.shape[1] / _CHEST_PIXELS)
+    noise = np.random.default_rng(0).standard_normal(image.shape, np.float32)
+    return _sharpened(image) + strength * noise
 
 
 def _rescaled(image: Image32) -> Image32:
@@ -42,8 +55,9 @@ def _rewindowed(image: Image32, level: float, width: float) -> Image32:
 
 PERTURBATIONS: dict[str, Callable[[Image32], Image32]] = {
     "blur, sigma 0.8": lambda image: _blurred(image, 0.8),
-    "sharpening, amount 1": lambda image: 2 * image - _blurred(image, 1),
+    "sharpening, amount 1": _sharpened,
     "noise, 8 grey levels": _noisy,
+    "sharp kernel, noise of 24 grey levels": _with_lung_kernel,
     "rescaling to 70%": _rescaled,
     "JPEG, quality 60": _compressed,
     "window 100 HU lower": lambda image: _rewindowed(image, -700, 1600),
