@@ -51,7 +51,7 @@ def _with_data(parser: ArgumentParser) -> ArgumentParser:
         metavar="CSV",
         help="one for each folder of data, as in training",
     )
-    add("--leave-out", nargs="+", default=(), metavar="SOURCE", help="as in training")
+    add("--leave-out", nargs="+", default=(), metavar="SOURCE", help="join the validation fold")
     add("--labels", type=Path, metavar="CSV", help="each patient's or accession number's class")
     add("--reports", type=Path, metavar="DIR", help="with --labels, write each case's report here")
     add("--url", metavar="HOST:PORT", help="a server of the model (default: a private one)")
@@ -119,9 +119,10 @@ def _evaluate_data_sets(options: Namespace) -> tuple[dict[str, Any], str]:
     classes = checkpoints[0].classes
     entries = of_task(read_data_sets([options.data, *options.also], options.split), classes)
     scored, others = ([each for each in entries if each.test is side] for side in (True, False))
-    if options.fold is not None:
+    # Whoever leaves a source out is comparing recipes, which the test side must not decide.
+    if options.fold is not None or options.leave_out:
         log.info("if the calibration was fitted on this fold, its study figures are optimistic")
-        sides = divide(entries, options.fold, options.leave_out)
+        sides = divide(entries, options.fold or 0, options.leave_out)
         scored, others = sides.validation, sides.training
     trained_on = frozenset().union(*(checkpoint.training_slices for checkpoint in checkpoints))
     if not (questions := list_questions(scored, classes, trained_on)):

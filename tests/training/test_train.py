@@ -22,6 +22,7 @@ from covidnets.training import loop
 from covidnets.training.augment.acquisition import Augmentation
 from covidnets.training.data.examples import load_examples
 from covidnets.training.data.folders import find_folders
+from covidnets.training.data.slice_table import read_slice_table
 from covidnets.training.data.split_file import read_split
 from covidnets.training.recipes import RECIPES
 from covidnets.training.scoring import score
@@ -230,6 +231,17 @@ def test_evaluate_reports_each_source_apart(data, table, pooled, tmp_path, capsy
     assert (report["slices"]["count"], len(report["cases"])) == (12, 7)
     assert all(case["label"] for case in report["cases"]), "pictures with positions too"
     assert "south healthy or other" in capsys.readouterr().out
+
+
+def test_evaluate_scores_left_out_sources_and_no_test_patient(table, trained, tmp_path):
+    arguments = ["evaluate", str(table), str(trained), "--leave-out=south", "--perturbed=0"]
+    assert main([*arguments, f"--output={tmp_path}/report.json"]) == 0
+    scored = {case["path"] for case in json.loads((tmp_path / "report.json").read_text())["cases"]}
+    assert scored == {
+        str(each.folder.path)
+        for each in read_slice_table(table)
+        if not each.test and (each.fold == 0 or each.folder.source == "south")
+    }
 
 
 def test_calibrate_repeats_the_runs_calibration_and_never_overwrites_it(
