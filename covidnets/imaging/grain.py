@@ -1,7 +1,7 @@
 """Smoothing a slice that is far grainier than those the networks have learnt from.
 
 Thin slices with a sharp lung kernel have ten times their noise, in which the networks lose ground
-glass. Filters that keep edges do worse than a plain blur, since they flatten faint lesions too.
+glass. Filters that keep edges do worse than a plain blur.
 """
 
 import cv2
